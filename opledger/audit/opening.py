@@ -31,6 +31,7 @@ class Charter:
     """Checkpoints from other ledgers and from certificates."""
     audit_every: float | None = None
     purpose: Purpose = Purpose.WORKLOAD
+    statement: bytes | None = None
 
     def __post_init__(self) -> None:
         if self.policy is None:
@@ -73,6 +74,7 @@ def open_run(
         policy=charter.policy,
         declaration=pack(charter.declaration) if charter.declaration else None,
         attestation=pack(attestation) if attestation else None,
+        statement=charter.statement,
     )
     store.create(layout.opening(opening.run), sign(opening, identity))
     return opening

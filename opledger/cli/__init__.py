@@ -5,7 +5,17 @@ from typing import Annotated
 
 import typer
 
-from opledger.cli.commands import certificates, devices, graphs, ledgers, runs
+from opledger.cli.commands import (
+    certificates,
+    certifiers,
+    devices,
+    graphs,
+    keys,
+    ledgers,
+    reports,
+    runs,
+    traces,
+)
 from opledger.errors import UsageError
 
 app = typer.Typer(
@@ -16,7 +26,7 @@ app = typer.Typer(
     rich_markup_mode="rich" if sys.stdout.isatty() else None,
 )
 
-for commands in (runs, ledgers, certificates, devices, graphs):
+for commands in (runs, ledgers, reports, traces, certificates, keys, devices, graphs, certifiers):
     app.add_typer(commands.app)
 
 

@@ -48,6 +48,8 @@ class Purpose(StrEnum):
     WORKLOAD = "workload"
     ATTESTATION = "attestation"
     DECLARED_FLOPS = "declared-flops"
+    IMPORTED = "imported"
+    ROBUSTNESS = "robustness"
 
 
 class Opening(Record, frozen=True):
@@ -67,6 +69,8 @@ class Opening(Record, frozen=True):
     """A packed `Declaration`."""
     attestation: bytes | None = None
     """A packed `Attestation`, made for `roster_root`."""
+    statement: bytes | None = None
+    """What the operator signs for this purpose: an import's sources, or a robustness result."""
 
 
 class Exit(Struct, frozen=True):

@@ -1,0 +1,5 @@
+"""The command that proves a network robust."""
+
+import typer
+
+app = typer.Typer()

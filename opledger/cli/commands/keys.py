@@ -1,0 +1,5 @@
+"""Commands for the operator's key, and for the keys of others."""
+
+import typer
+
+app = typer.Typer()

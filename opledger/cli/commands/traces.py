@@ -1,0 +1,5 @@
+"""Commands for other tools' traces."""
+
+import typer
+
+app = typer.Typer()
