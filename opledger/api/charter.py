@@ -9,7 +9,8 @@ from opledger.audit import Charter
 from opledger.audit.parents import read_parents
 from opledger.errors import UsageError
 from opledger.storage.identity import trusted_keys
-from opledger.storage.policy import duration, read_policy
+from opledger.storage.policy import duration, read_policy, share
+from opledger.storage.settings import SNAPSHOT_EVERY, SPOT_CHECK, Settings
 
 if TYPE_CHECKING:
     from opledger.graph.declaration import Declaration
@@ -28,6 +29,7 @@ def read_charter(
     parents: Iterable[StrPath],
     trust: Iterable[str],
     audit_every: str | None,
+    settings: Settings,
 ) -> Charter:
     sources = [parents] if isinstance(parents, str | os.PathLike) else parents
     return Charter(
@@ -35,7 +37,27 @@ def read_charter(
         declaration=None if declaration is None else _declaration(declaration),
         parents=read_parents(sources, trusted_keys([trust] if isinstance(trust, str) else trust)),
         audit_every=None if audit_every is None else duration(audit_every, "--audit-every"),
+        settings=settings,
     )
+
+
+def read_settings(
+    spot_check: float | str | None,
+    snapshot_every: str | None,
+    samples: StrPath | None,
+    ledger: StrPath,
+) -> Settings:
+    folder = None if samples is None else Path(samples).resolve()
+    if folder and folder.is_relative_to(Path(ledger).resolve()):
+        raise UsageError(
+            f"The samples hold your data, and {samples} is inside the ledger, which never does. "
+            "Choose another folder."
+        )
+    every = (
+        SNAPSHOT_EVERY if snapshot_every is None else duration(snapshot_every, "--snapshot-every")
+    )
+    rate = SPOT_CHECK if spot_check is None else share(spot_check, "--spot-check")
+    return Settings(rate, every, str(folder) if folder else None)
 
 
 def _declaration(path: "StrPath | Declaration") -> "Declaration":

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
-from opledger.api.charter import StrPath, read_charter
+from opledger.api.charter import StrPath, read_charter, read_settings
 from opledger.attest import Attestation, Judgement
 from opledger.audit import Charter, Coordinator, History, Run, Schedule, open_run
 from opledger.errors import UsageError
@@ -77,6 +77,9 @@ def record(
     parents: Iterable[StrPath] = (),
     trust: Iterable[str] = (),
     audit_every: str | None = None,
+    spot_check: float | str | None = None,
+    snapshot_every: str | None = None,
+    keep_samples: StrPath | None = None,
 ) -> Iterator[Session]:
     """Record the block as a run of one device. The options are those of `opledger run`.
 
@@ -87,7 +90,8 @@ def record(
         raise UsageError(
             "This process is being recorded already, by `opledger run` or an outer `record()`."
         )
-    charter = read_charter(policy, declaration, parents, trust, audit_every)
+    settings = read_settings(spot_check, snapshot_every, keep_samples, ledger)
+    charter = read_charter(policy, declaration, parents, trust, audit_every, settings)
     with (
         notarised(Store(ledger), name, charter) as (session, ring),
         contextlib.closing(Recording(ring, rank=0, devices=1)),
@@ -105,13 +109,13 @@ def notarised(
     """Open a run of one device, audit what the block writes to its ring, and close it."""
     store.prepare()
     key, notary, coordinator = identity(), Notary(), Coordinator()
-    roster = coordinator.enrol(), [Enrolled(notary.enrol(), "cpu")]
+    roster = coordinator.enrol(), [Enrolled(notary.enrol(), "cpu", notary.commitment)]
     attestation = attest(roster_root(*roster)) if attest else None
     run = open_run(store, key, name, *roster, charter, attestation).run
     descriptor = create_ring()
     ring = Ring(descriptor)
     os.close(descriptor)
-    notary.start(store, run, 0, ring)
+    notary.start(store, run, 0, ring, settings=charter.settings)
     coordinator.start(store, run, Devices.local([notary]), charter.parents)
     schedule, ended = Schedule(run, charter, [ring]), threading.Event()
 

@@ -13,6 +13,7 @@ from opledger.storage.records import Head, Opening, Purpose, roster_root, unpack
 from opledger.storage.rows import Load
 from opledger.storage.streams import name_ranks
 from opledger.summaries import Checkpoint, Checkpoints, Device, Devices, Find, Matcher
+from opledger.summaries.checks import CHECKS
 
 Spread: TypeAlias = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]
 """A `map` over one item for each device, which may use other processes."""
@@ -35,6 +36,7 @@ class Auditor:
         self._matcher = Matcher(devices, len(opening.devices))
         self._checkpoints = Checkpoints(opening.run, devices)
         self._enforcer = Enforcer(opening.policy, opening.run, devices) if opening.policy else None
+        self._judges = {name: make(opening) for name, (_, make) in CHECKS.items()}
         self._is_first = True
         self.attested: Judgement | None = None
         """The judgement of the run's attestation, from its first audit on."""
@@ -56,6 +58,14 @@ class Auditor:
         )
 
         gaps = Counter(cut.gaps) + progress.gaps + self._opening_gaps(findings)
+        figures: dict[str, int] = {}
+        for name, each in self._judges.items():
+            outcome = each.conclude(
+                partial(self._devices.ask, Device.inspect, name), heads, closing
+            )
+            findings += outcome.findings
+            gaps += outcome.gaps
+            figures |= outcome.figures
         if not occasion.challenged:
             if closing or not self.shares_gpus:
                 raise ValueError("it made no challenge, and nothing excuses that")
@@ -72,6 +82,7 @@ class Auditor:
             recounts=tuple(sorted(self._checkpoints.recount().items() if closing else ())),
             inherited=tuple(progress.inherited[name] for name in sorted(progress.inherited)),
             gaps=tuple(Gap(*key, count) for key, count in sorted(gaps.items())),
+            checks=figures,
         )
         if self._enforcer:
             findings += self._enforcer.check(conclusion, progress.loads, closing)

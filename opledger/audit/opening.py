@@ -14,6 +14,7 @@ from opledger.storage import layout
 from opledger.storage.policy import Policy
 from opledger.storage.records import Cover, Enrolled, Opening, Purpose, pack, public_key, sign
 from opledger.storage.rows import text
+from opledger.storage.settings import Settings
 from opledger.storage.store import Store
 from opledger.summaries import Checkpoint
 
@@ -30,6 +31,8 @@ class Charter:
     parents: Sequence[Checkpoint] = ()
     """Checkpoints from other ledgers and from certificates."""
     audit_every: float | None = None
+    settings: Settings | None = None
+    """For the recorders' checks."""
     purpose: Purpose = Purpose.WORKLOAD
     statement: bytes | None = None
 
@@ -74,6 +77,7 @@ def open_run(
         policy=charter.policy,
         declaration=pack(charter.declaration) if charter.declaration else None,
         attestation=pack(attestation) if attestation else None,
+        spot_check=charter.settings.spot_check if charter.settings else 0.0,
         statement=charter.statement,
     )
     store.create(layout.opening(opening.run), sign(opening, identity))

@@ -32,6 +32,8 @@ class Conclusion(Struct, frozen=True):
     recounts: tuple[tuple[int, int], ...]
     inherited: tuple[Checkpoint, ...]
     gaps: tuple[Gap, ...]
+    checks: dict[str, int]
+    """How much the checks in `summaries.checks` have covered."""
 
 
 class Verdict(Record, frozen=True):

@@ -58,6 +58,7 @@ class RunReport(Struct, frozen=True):
     root: str | None = None
     gaps: tuple[Gap, ...] = ()
     attestation: Judgement | None = None
+    checks: dict[str, int] = {}
 
 
 class Report(Struct, frozen=True):
@@ -189,6 +190,7 @@ def _judge_run(
         root=derived[-1].root.hex() if derived else None,
         gaps=tuple(gaps),
         attestation=replay.attested,
+        checks=derived[-1].conclusion.checks if derived else {},
     )
     return report, [*untrusted, *damage, *audited, *replay.violations]
 

@@ -23,7 +23,9 @@ class Witness:
         self._opening = expected.opening
         self._rank = rank
         self._log = StoredLog(store, expected, rank)
-        self._device = Device(rank, expected.opening, self._log.chain.segment, budget)
+        exit = self._log.chain.heads[-1].exit
+        seed = exit.seed if exit else None
+        self._device = Device(rank, expected.opening, self._log.chain.segment, budget, seed)
 
     def state(self) -> tuple[list[Finding], int, int]:
         """The log's damage, its length in segments, and its ops under good seals."""

@@ -12,7 +12,9 @@ from opledger.audit import Coordinator, Verdict
 from opledger.cluster.relay import relayed, spread
 from opledger.errors import UsageError
 from opledger.node import Notary
+from opledger.storage.records import Enrolled
 from opledger.storage.ring import Ring
+from opledger.storage.settings import Settings
 from opledger.storage.store import Store
 from opledger.summaries import Checkpoint, Errand
 
@@ -25,14 +27,23 @@ class NotaryActor:
     def __init__(self) -> None:
         self._notary = Notary()
 
-    def enrol(self) -> tuple[list[str], bytes]:
-        return [str(gpu) for gpu in ray.get_gpu_ids()], self._notary.enrol()
+    def enrol(self) -> tuple[list[str], bytes, bytes]:
+        gpus = [str(gpu) for gpu in ray.get_gpu_ids()]
+        return gpus, self._notary.enrol(), self._notary.commitment
 
-    def start(self, store: Store, run: str, rank: int, ring: str, gpu: DeviceInfo | None) -> None:
+    def start(
+        self,
+        store: Store,
+        run: str,
+        rank: int,
+        ring: str,
+        gpu: DeviceInfo | None,
+        settings: Settings | None,
+    ) -> None:
         if gpu:  # Ray has put NVML's number there, which to CUDA may be another card's.
             os.environ["CUDA_VISIBLE_DEVICES"] = gpu.uuid
         with open(ring, "r+b") as memory:
-            self._notary.start(store, run, rank, Ring(memory.fileno()), gpu)
+            self._notary.start(store, run, rank, Ring(memory.fileno()), gpu, settings)
 
     def call(self, errand: Errand) -> Any:
         return errand(self._notary)
@@ -97,7 +108,8 @@ class Placement:
 
         order = sorted(range(count), key=lambda at: [(len(g), g) for g in enrolled[at][0]])
         self.notaries = [notaries[at] for at in order]
-        self.keys: list[bytes] = [enrolled[at][1] for at in order]
+        kind = "gpu" if self.on_gpus else "cpu"
+        self.roster = [Enrolled(enrolled[at][1], kind, enrolled[at][2]) for at in order]
         self.gpus: list[str] = [gpu for at in order for gpu in enrolled[at][0]]
 
     def start(
@@ -107,9 +119,10 @@ class Placement:
         rings: Sequence[int],
         provers: Sequence[DeviceInfo | None],
         parents: Sequence[Checkpoint],
+        settings: Settings | None,
     ) -> None:
         calls = [
-            notary.start.remote(store, run, rank, f"/proc/{os.getpid()}/fd/{ring}", gpu)
+            notary.start.remote(store, run, rank, f"/proc/{os.getpid()}/fd/{ring}", gpu, settings)
             for rank, (notary, ring, gpu) in enumerate(
                 zip(self.notaries, rings, provers, strict=True)
             )

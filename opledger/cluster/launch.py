@@ -14,7 +14,7 @@ from opledger.cluster.connection import connect
 from opledger.cluster.workers import Workers, environments
 from opledger.errors import UsageError
 from opledger.storage.identity import identity
-from opledger.storage.records import Enrolled, Exit, roster_root
+from opledger.storage.records import Exit, roster_root
 from opledger.storage.store import Store
 
 _POLL = 0.05
@@ -79,13 +79,13 @@ def launch(job: Job, store: Store, observer: Observer) -> Outcome:
 
             placement = Placement(job.devices, job.cpu)
         kind = "gpu" if placement.on_gpus else "cpu"
-        roster = placement.coordinator_key, [Enrolled(device, kind) for device in placement.keys]
+        roster = placement.coordinator_key, placement.roster
         if placement.on_gpus or job.cpu:
             # Each rank sees all of the run's GPUs, and its own at LOCAL_RANK, as NCCL expects.
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(placement.gpus)
             environment["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # As Ray numbers them.
         attestation = None
-        provers: Sequence[DeviceInfo | None] = [None] * len(placement.keys)
+        provers: Sequence[DeviceInfo | None] = [None] * len(placement.roster)
         if placement.on_gpus and not job.unproven:
             with observer.working("Challenging the GPUs"):
                 attestation, provers = _prove(placement.gpus, roster_root(*roster))
@@ -97,7 +97,12 @@ def launch(job: Job, store: Store, observer: Observer) -> Outcome:
         rings = [worker.ring for worker in workers.ranks]
         schedule = stack.enter_context(contextlib.closing(Schedule(run, job.charter, rings)))
         placement.start(
-            store, run, [w.descriptor for w in workers.ranks], provers, job.charter.parents
+            store,
+            run,
+            [w.descriptor for w in workers.ranks],
+            provers,
+            job.charter.parents,
+            job.charter.settings,
         )
         observer.started(run, len(rings), kind)
 

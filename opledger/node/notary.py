@@ -1,15 +1,18 @@
 """One device's notary."""
 
+import secrets
 from typing import Any
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from msgspec.structs import replace
 
 from opledger.attest import DeviceInfo, Prover, Request, guarded, reserved_prover
 from opledger.node.sealer import Sealer
 from opledger.storage import layout
 from opledger.storage.chain import Chain
-from opledger.storage.records import Exit, Head, Opening, Signed, public_key, sign
+from opledger.storage.records import Exit, Head, Opening, Signed, digest, public_key, sign
 from opledger.storage.ring import Ring
+from opledger.storage.settings import Settings
 from opledger.storage.store import Store
 from opledger.summaries import Device, Summary
 
@@ -19,13 +22,22 @@ class Notary:
 
     def __init__(self) -> None:
         self._key = Ed25519PrivateKey.generate()
+        self._seed = secrets.token_bytes(32)
+        self.commitment = digest(self._seed)
+        """To its sampling seed, for the run's roster."""
 
     def enrol(self) -> bytes:
         """The public key, for the run's roster."""
         return public_key(self._key)
 
     def start(
-        self, store: Store, run: str, rank: int, ring: Ring, gpu: DeviceInfo | None = None
+        self,
+        store: Store,
+        run: str,
+        rank: int,
+        ring: Ring,
+        gpu: DeviceInfo | None = None,
+        settings: Settings | None = None,
     ) -> None:
         """Begin to seal. With a GPU, take the little memory there that every challenge will use."""
         file = layout.opening(run)
@@ -35,7 +47,9 @@ class Notary:
         self._rank = rank
         prover = reserved_prover(self.enrol(), rank, gpu) if gpu else Prover(self.enrol(), rank)
         self._prove = guarded(prover.answer)
-        self._device = Device(rank, opening.unchecked, chain.segment)
+        self._device = Device(rank, opening.unchecked, chain.segment, seed=self._seed)
+        if settings:
+            ring.configure(replace(settings, seed=self._seed))
         self._sealer = Sealer(ring, chain, self._key)
 
     def news(self) -> tuple[int, str | None]:
@@ -60,5 +74,5 @@ class Notary:
 
     def close(self, exit: Exit) -> tuple[int, str | None]:
         """Seal the end of the log, and give the last news."""
-        self._sealer.close(exit)
+        self._sealer.close(replace(exit, seed=self._seed))
         return self.news()

@@ -23,6 +23,7 @@ class Recording:
     def __init__(self, ring: Ring, rank: int, devices: int) -> None:
         self._writer = RingWriter(ring)
         self._patches = patches = Patches()
+        self.settings = ring.settings
         self.journal = Journal(self._writer, rank, devices)
         self.memory = Memory(self.journal)
         self.files = Files(self.journal, patches)
@@ -50,7 +51,7 @@ class Recording:
     def _hook_pytorch(self, torch: ModuleType) -> None:
         from opledger.recorder.pytorch import hook
 
-        hook(self.journal, self.memory, self.files, self._patches)
+        hook(self.journal, self.memory, self.files, self._patches, self.settings)
 
     def _fork(self, fork: Callable[[], int]) -> int:
         if not sys._getframe(2).f_globals["__name__"].startswith("multiprocessing."):

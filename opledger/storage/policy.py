@@ -1,5 +1,6 @@
 """A policy: what a run may do. It is written as TOML, and signed into the run at its start."""
 
+import contextlib
 import difflib
 import os
 import re
@@ -90,6 +91,15 @@ def duration(value: object, what: str) -> float:
     if not match:
         raise UsageError(f"{what} needs a number and s, m, h or d, such as 10m, and not '{value}'.")
     return float(match[1]) * _SECONDS[match[2]]
+
+
+def share(value: object, what: str) -> float:
+    """A number from 0 to 1, from text such as `0.01` or `1%`."""
+    text = str(value).strip()
+    with contextlib.suppress(ValueError):
+        if 0 <= (number := float(text.removesuffix("%")) / (100 if "%" in text else 1)) <= 1:
+            return number
+    raise UsageError(f"{what} needs a share from 0 to 1, such as 0.01 or 1%, and not '{value}'.")
 
 
 def _exact(number: str) -> Decimal:

@@ -32,6 +32,8 @@ class Enrolled(Struct, frozen=True):
 
     key: bytes
     kind: str
+    commitment: bytes = b""
+    """The hash of its notary's sampling seed."""
 
 
 class Cover(Struct, frozen=True):
@@ -69,6 +71,7 @@ class Opening(Record, frozen=True):
     """A packed `Declaration`."""
     attestation: bytes | None = None
     """A packed `Attestation`, made for `roster_root`."""
+    spot_check: float = 0.0
     statement: bytes | None = None
     """What the operator signs for this purpose: an import's sources, or a robustness result."""
 
@@ -77,6 +80,8 @@ class Exit(Struct, frozen=True):
     """How a workload process ended: its exit status, or minus the signal that killed it."""
 
     status: int
+    seed: bytes = b""
+    """The sampling seed, which the notary adds as it seals the end of the log."""
 
     @property
     def killed(self) -> bool:

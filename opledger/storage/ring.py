@@ -22,6 +22,7 @@ from threading import RLock
 import msgspec
 
 from opledger.storage.rows import Scope, Site
+from opledger.storage.settings import Settings
 
 DEFINE, PAD = -1, -2
 FIRST_ID = 2
@@ -40,7 +41,7 @@ GENERATION = 1 << 14
 """A writer may use a site until this many more ids have been defined; then it defines it again."""
 
 # The control words, each on its own cache line.
-_HEAD, _TAIL, _FINISHED, _ABANDONED, _CONTROL_WORDS = 0, 8, 16, 24, 32
+_HEAD, _TAIL, _FINISHED, _ABANDONED, _SETTINGS, _CONTROL_WORDS = 0, 8, 16, 24, 32, 1024
 
 
 def create_ring(capacity: int = CAPACITY) -> int:
@@ -71,6 +72,18 @@ class Ring:
 
     def release(self, tail: int) -> None:
         self.control[_TAIL] = tail
+
+    @property
+    def settings(self) -> Settings | None:
+        """With none, the recorder makes no checks."""
+        data = self.control[_SETTINGS + 1 :].cast("B")[: self.control[_SETTINGS]]
+        return msgspec.msgpack.decode(data, type=Settings) if data else None
+
+    def configure(self, settings: Settings) -> None:
+        """Before the recorder starts."""
+        data = msgspec.msgpack.encode(settings)
+        self.control[_SETTINGS + 1 :].cast("B")[: len(data)] = data
+        self.control[_SETTINGS] = len(data)
 
     @property
     def finished(self) -> bool:

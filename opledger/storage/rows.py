@@ -5,6 +5,8 @@ from typing import TypeAlias
 
 from msgspec import Struct
 
+from opledger.storage.digests import DigestDetail
+
 BLOCKS_PER_OP = 100_000
 """Output `k` of op `seq`, counted from 1, is block `seq * BLOCKS_PER_OP + k`."""
 
@@ -33,6 +35,8 @@ class Site(Struct, frozen=True, array_like=True, tag="site"):
     results: str
     writes: int
     detail: str | None = None
+    checkable: bool = False
+    """Whether a spot check could pick it."""
 
 
 class Scope(Struct, frozen=True, array_like=True, tag="scope"):
@@ -128,7 +132,7 @@ class Note(Struct, frozen=True, tag="note"):
 
 
 FileEvent: TypeAlias = Save | Load | Rename | Written
-Detail: TypeAlias = Call | FileEvent | Note
+Detail: TypeAlias = Call | FileEvent | Note | DigestDetail
 
 
 def text(name: str) -> str:

@@ -30,6 +30,7 @@ SCHEMA = pa.schema(
         "module": _TEXT,
         "phase": _TEXT,
         "training": pa.bool_(),
+        "checkable": pa.bool_(),
         "reads": pa.list_(pa.int64()),
         "writes": pa.int32(),
         "detail": _TEXT,
@@ -72,6 +73,7 @@ class Segment:
     category: NDArray[np.int8]
     flops: Ints
     training: NDArray[np.bool_]
+    checkable: NDArray[np.bool_]
     offsets: NDArray[np.int32]
     sources: Ints
     details: list[Detail]
@@ -102,7 +104,8 @@ def encode_segment(batch: Batch, first: int) -> bytes:
         "seq": _array(pa.int64(), seq),
         "time": _array(pa.timestamp("us"), batch.time),
         "flops": _array(FLOPS, flops),
-        "training": pa.Array.from_buffers(pa.bool_(), count, [None, _bits(batch.training)]),
+        "training": _booleans(batch.training),
+        "checkable": _booleans(np.array([s.checkable for s in batch.sites], np.bool_)[batch.site]),
         "reads": pa.ListArray.from_arrays(
             _array(pa.int32(), batch.offsets.astype(np.int32)), _array(pa.int64(), reads)
         ),
@@ -125,6 +128,10 @@ def encode_segment(batch: Batch, first: int) -> bytes:
 
 def _array(kind: pa.DataType, values: NDArray[np.integer], valid: pa.Buffer = None) -> pa.Array:
     return pa.Array.from_buffers(kind, len(values), [valid, pa.py_buffer(values)])
+
+
+def _booleans(flags: NDArray[np.bool_]) -> pa.Array:
+    return pa.Array.from_buffers(pa.bool_(), len(flags), [None, _bits(flags)])
 
 
 def _bits(flags: NDArray[np.bool_]) -> pa.Buffer:
@@ -188,6 +195,7 @@ def decode_segment(data: bytes, first: int, count: int) -> Segment:
         category=np.array([CATEGORIES.index(Category(c)) for c in categories], np.int8)[category],
         flops=flops[:, 0].copy(),
         training=_flags(batch["training"].buffers()[1], count),
+        checkable=_flags(batch["checkable"].buffers()[1], count),
         offsets=offsets,
         sources=sources,
         details=parsed,

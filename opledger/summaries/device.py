@@ -12,6 +12,7 @@ from opledger.storage.records import Opening, Record, unpack
 from opledger.storage.rows import Call, FileEvent, Phase, Save
 from opledger.storage.segment import Segment
 from opledger.summaries.calls import CallIndex
+from opledger.summaries.checks import CHECKS, Context
 from opledger.summaries.log import Log
 from opledger.summaries.measure import ByRank, ByStream, Flops, merge
 from opledger.summaries.sweep import Sweeper, Swept
@@ -93,12 +94,15 @@ class Device:
         opening: Opening,
         load: Callable[[int], Segment],
         budget: int = BUDGET,
+        seed: bytes | None = None,
     ) -> None:
         self._rank = rank
         self._log = Log(load, budget)
         self._calls = CallIndex(self._log, rank, len(opening.devices))
         self._sweeper = Sweeper(self._log, self._calls)
         self._checker = _checker(opening.declaration, rank) if opening.declaration else None
+        context = Context(rank, opening, self._calls, seed)
+        self._inspectors = {name: inspector(context) for name, (inspector, _) in CHECKS.items()}
         self._uses: set[tuple[str, str]] = set()
         self._sealed = 0
         self._executed = 0
@@ -128,6 +132,8 @@ class Device:
             page = log.advance()
             self._calls.add(index, page)
             self._sweeper.add(page.segment)
+            for inspector in self._inspectors.values():
+                inspector.feed(index, page)
             merge(gaps, dict(page.gaps()))
             self._uses |= page.uses()
             if self._checker and (finding := self._checker.feed(page.segment)):
@@ -139,6 +145,9 @@ class Device:
                 events[self._rank, seq] = Event(time, self._rank, seq, detail, calls)
         counts = {name: {count: self._me()} for name, count in self._calls.counts().items()}
         return Cut(log.ops, log.flops(log.ops), int(not log.ops), counts, events, gaps, diverged)
+
+    def inspect(self, check: str, method: str, *args: Any) -> Any:
+        return getattr(self._inspectors[check], method)(*args)
 
     def tally(self, lengths: ByStream[int]) -> dict[str, tuple[set[int], int]]:
         """The digest and the balance of the first so many calls on some streams."""

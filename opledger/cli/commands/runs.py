@@ -61,6 +61,18 @@ def run(
     audit_every: Annotated[
         str | None, typer.Option(metavar="TIME", help="Also audit this often, such as 10m.")
     ] = None,
+    spot_check: Annotated[
+        str | None,
+        typer.Option(metavar="RATE", help="The share of ops to recompute. By default 0.001."),
+    ] = None,
+    snapshot_every: Annotated[
+        str | None,
+        typer.Option(metavar="TIME", help="How often to hash the weights. By default 10m."),
+    ] = None,
+    keep_samples: Annotated[
+        str | None,
+        typer.Option(metavar="DIR", help="Keep the sampled values there, for an auditor."),
+    ] = None,
     unproven: Annotated[
         bool, typer.Option("--unproven", help="Use GPUs without their proof of work.")
     ] = False,
@@ -68,11 +80,14 @@ def run(
     json: Json = False,
 ) -> None:
     """Run a script like torchrun, recorded and audited."""
-    from opledger.api.charter import read_charter
+    from opledger.api.charter import read_charter, read_settings
     from opledger.cli.run import run_job
     from opledger.cluster import Job
 
-    charter = read_charter(one_policy(policy), declare, parents or (), trust or (), audit_every)
+    settings = read_settings(spot_check, snapshot_every, keep_samples, ledger)
+    charter = read_charter(
+        one_policy(policy), declare, parents or (), trust or (), audit_every, settings
+    )
     job = Job(script, args or (), module, devices, cpu, address, charter, unproven, quiet=json)
     raise typer.Exit(run_job(job, ledger, json))
 

@@ -8,11 +8,14 @@ from opledger.recorder.journal import Journal
 from opledger.recorder.memory import Memory
 from opledger.recorder.patches import Patches
 from opledger.storage.hashing import Tee
+from opledger.storage.settings import Settings
 
 OLDEST = "2.11"
 
 
-def hook(journal: Journal, memory: Memory, files: Files, patches: Patches) -> None:
+def hook(
+    journal: Journal, memory: Memory, files: Files, patches: Patches, settings: Settings | None
+) -> None:
     if torch.__version__ < f"{OLDEST}.0.dev0":
         raise UsageError(f"opledger records torch {OLDEST} and later, not {torch.__version__}.")
 
