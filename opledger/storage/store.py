@@ -1,100 +1,118 @@
-"""The folder that holds a ledger. A file appears whole or not at all, and never changes."""
+"""The place that holds a ledger. A file appears whole or not at all, and never changes."""
 
 import os
-import secrets
-import stat
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any, TypeVar
 
 from opledger.errors import DamageError, UsageError
 from opledger.storage import layout
+from opledger.storage.folder import Folder
+from opledger.storage.medium import Medium
 
-MAX_FILE = 1 << 30
-"""Bytes in a file of a ledger. The largest is a verdict, with about 2.5 kB for each device."""
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 class Store:
-    def __init__(self, folder: str | os.PathLike[str]) -> None:
-        if "://" in os.fspath(folder):
-            raise UsageError(f"{folder} is a URL, and a ledger is a folder. Give a local path.")
-        self.folder = Path(folder).absolute()
+    """`location` is a folder or `s3://bucket/prefix`. With a `medium`, it only names the ledger."""
+
+    def __init__(self, location: str | os.PathLike[str], medium: Medium | None = None) -> None:
+        self.shared = "://" in os.fspath(location)
+        """Whether `location` means the same ledger on every machine."""
+        self.location = os.fspath(location) if self.shared else str(Path(location).absolute())
+        if self.shared and not medium:
+            raise UsageError(f"{location} is a URL, and a ledger is a folder. Give a local path.")
+        self.medium = medium or Folder(Path(self.location))
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.location)
 
     @classmethod
-    def existing(cls, folder: str | os.PathLike[str]) -> "Store":
-        store = cls(folder)
+    def existing(cls, location: str | os.PathLike[str]) -> "Store":
+        store = cls(location)
         if not store.runs():
-            problem = "holds no runs" if store.folder.exists() else "does not exist"
+            problem = "holds no runs" if os.path.exists(store.location) else "does not exist"
             raise UsageError(
-                f"{folder} {problem}, so it is not a ledger. "
+                f"{location} {problem}, so it is not a ledger. "
                 "Name the folder that `opledger run` wrote."
             )
         return store
 
     def prepare(self) -> None:
         """Make the folder if need be, and fail now if a ledger cannot be written there."""
-        probe = f"{layout.TMP}/{secrets.token_hex(16)}"
         try:
-            self.create(probe, b"")
-            (self.folder / probe).unlink()
+            self.medium.prepare()
         except OSError as error:
             raise UsageError(
-                f"Cannot write a ledger in {self.folder}: {error.strerror}. "
+                f"Cannot write a ledger in {self.location}: {error.strerror}. "
                 "Choose a folder that you can write, on a file system with hard links."
             ) from error
 
-    def create(self, path: str, data: bytes) -> None:
-        """Write a new file durably. Raises FileExistsError rather than replace one."""
-        target = self.folder / path
-        temporary = self.folder / layout.TMP / secrets.token_hex(16)
-        _make_folder(temporary.parent)
-        _make_folder(target.parent)
-        try:
-            with temporary.open("xb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-            os.link(temporary, target)
-        finally:
-            temporary.unlink(missing_ok=True)
-        _sync(target.parent)
+    def create(self, path: str, data: bytes, after: Sequence[str] = ()) -> None:
+        """Write a new file durably. Raises FileExistsError rather than replace one.
+
+        A spool holds it back until the files `after`, which others write, are in the ledger.
+        """
+        self.medium.create(path, data)
+
+    def spooled(self) -> "Store":
+        """A store for this process's writes that outlasts an outage. Call `flush` at the end."""
+        return self
+
+    def flush(self, timeout: float = 60) -> None:
+        """Wait for what was spooled to reach the ledger, or raise UnreachableError."""
+
+    def recover(self) -> int:
+        """Upload what dead processes on this machine had spooled. Returns how many files."""
+        return 0
+
+    @property
+    def backlog(self) -> int:
+        """Bytes that this store has spooled and not yet uploaded."""
+        return 0
 
     def read(self, path: str) -> bytes:
-        target = self.folder / path
         try:
-            found = target.stat()
-            if not stat.S_ISREG(found.st_mode):
-                raise DamageError("malformed", path, "is not a regular file")
-            if found.st_size > MAX_FILE:
-                raise DamageError("malformed", path, f"is larger than {MAX_FILE >> 20} MiB")
-            return target.read_bytes()
+            return self.medium.read(path)
         except (FileNotFoundError, NotADirectoryError) as error:
             raise DamageError("missing", path, "is missing") from error
         except OSError as error:
             raise DamageError("unreadable", path, f"cannot be read: {error.strerror}") from error
 
+    def each(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+        """`map` for a function that uses this store. Over a network, the calls overlap."""
+        if not self.medium.remote:
+            return list(map(function, items))
+        with ThreadPoolExecutor(16) as threads:
+            return list(threads.map(function, items))
+
+    def filesystem(self) -> Any:
+        """A `pyarrow.fs.FileSystem` on which the paths of `layout` can be opened."""
+        from pyarrow import fs
+
+        return fs.SubTreeFileSystem(self.location, fs.LocalFileSystem())
+
     def names(self, path: str) -> list[str]:
         """What a folder of the ledger holds, if it is there."""
+        return self._list(self.medium.names, path)
+
+    def files(self, path: str) -> list[str]:
+        """Everything below a folder of the ledger that is not itself a plain folder."""
+        return self._list(self.medium.files, path)
+
+    def _list(self, lister: Callable[[str], list[str]], path: str) -> list[str]:
         try:
-            return sorted(os.listdir(self.folder / path))
-        except (FileNotFoundError, NotADirectoryError):
-            return []
+            return sorted(lister(path))
         except OSError as error:
-            raise UsageError(f"Cannot list {self.folder / path}: {error.strerror}.") from error
+            raise UsageError(f"Cannot list {self.location}/{path}: {error.strerror}.") from error
 
     def count(self, path: str) -> int:
         """One more than the highest number among the seals or verdicts in a folder."""
         numbers = (layout.number_of(name) for name in self.names(path))
         return max((number + 1 for number in numbers if number is not None), default=0)
-
-    def files(self, path: str) -> list[str]:
-        """Everything below a folder of the ledger that is not itself a plain folder."""
-        found = []
-        for name in self.names(path):
-            child = f"{path}/{name}"
-            is_folder = os.path.isdir(self.folder / child) and not os.path.islink(
-                self.folder / child
-            )
-            found += self.files(child) if is_folder else [child]
-        return found
 
     def runs(self) -> list[str]:
         """The runs of which anything is left, oldest first."""
@@ -108,18 +126,3 @@ class Store:
         if run is not None and run not in runs:
             raise UsageError(f"The ledger has no run {run}. Its latest: {', '.join(runs[-5:])}.")
         return runs if run is None else [run]
-
-
-def _make_folder(folder: Path) -> None:
-    if not folder.is_dir():
-        _make_folder(folder.parent)
-        folder.mkdir(exist_ok=True)
-        _sync(folder.parent)
-
-
-def _sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
