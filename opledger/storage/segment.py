@@ -1,6 +1,6 @@
 """Segments: one device's consecutive ops as a zstd Arrow IPC file."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 
 from opledger.graph import Category
 from opledger.storage.drain import Batch, Ints
+from opledger.storage.ipc import decompressed_size
+from opledger.storage.limits import LIMITS, check_json, within
 from opledger.storage.records import FORMAT
 from opledger.storage.rows import BLOCKS_PER_OP, UNWRITTEN, Detail
 
@@ -39,6 +41,8 @@ SCHEMA = pa.schema(
 )
 
 CATEGORIES = list(Category)
+_PLACES = {name: at for at, name in enumerate(SCHEMA.names)}
+_TEXTS = frozenset(field.name for field in SCHEMA if field.type == _TEXT)
 _details = msgspec.json.Decoder(Detail)
 
 
@@ -85,12 +89,46 @@ class Segment:
     module: Words
     phase: Words
     dtype: Words
+    text_bytes: int = 0
 
     def __len__(self) -> int:
         return len(self.flops)
 
 
+def fitting(batch: Batch) -> Iterator[Batch]:
+    """The batch, in as many parts as it takes for each to be a segment within the limits."""
+    count = len(batch.site)
+    texts = [(s.op, s.category, s.dtype, s.args, s.results, s.detail or "") for s in batch.sites]
+    texts_of_scopes = [(scope.module, scope.phase) for scope in batch.scopes]
+    size = sum(len("".join(words).encode()) for words in (*texts, *texts_of_scopes))
+    rows = max(count, len(batch.sites), len(batch.scopes))
+    if rows <= LIMITS.rows and len(batch.inputs) <= LIMITS.inputs and size <= LIMITS.text_bytes:
+        yield batch
+    elif count > 1:
+        yield from fitting(_part(batch, 0, count // 2))
+        yield from fitting(_part(batch, count // 2, count))
+    else:
+        yield _part(batch, 0, count)
+
+
+def _part(batch: Batch, start: int, end: int) -> Batch:
+    sites, site = np.unique(batch.site[start:end], return_inverse=True)
+    scopes, scope = np.unique(batch.scope[start:end], return_inverse=True)
+    offsets = batch.offsets[start : end + 1]
+    return Batch(
+        [batch.sites[at] for at in sites.tolist()],
+        site,
+        [batch.scopes[at] for at in scopes.tolist()],
+        scope,
+        batch.training[start:end],
+        batch.time[start:end],
+        offsets - offsets[0],
+        batch.inputs[offsets[0] : offsets[-1]],
+    )
+
+
 def encode_segment(batch: Batch, first: int) -> bytes:
+    """Raises ValueError past a limit, which of the parts from `fitting` only one op can be."""
     count = len(batch.site)
     seq = np.arange(first, first + count)
     flops = np.zeros((count, 2), np.int64)
@@ -117,11 +155,15 @@ def encode_segment(batch: Batch, first: int) -> bytes:
         columns[name] = _text([getattr(site, name) for site in batch.sites], batch.site)
     for name in ("module", "phase"):
         columns[name] = _text([getattr(scope, name) for scope in batch.scopes], batch.scope)
+    table = pa.record_batch([columns[name] for name in SCHEMA.names], SCHEMA)
+    _check_counts(table)
+    for text in {text for s in batch.sites for text in (s.args, s.results, s.detail) if text}:
+        check_json(text)
 
     sink = pa.BufferOutputStream()
     options = pa.ipc.IpcWriteOptions(compression=pa.Codec("zstd", 3), use_threads=False)
     with pa.ipc.new_file(sink, SCHEMA, options=options) as writer:
-        writer.write_batch(pa.record_batch([columns[name] for name in SCHEMA.names], SCHEMA))
+        writer.write_batch(table)
     data: bytes = sink.getvalue().to_pybytes()
     return data
 
@@ -146,23 +188,56 @@ def _text(values: Sequence[str | None], which: Ints) -> pa.Array:
     return pa.DictionaryArray.from_arrays(indices, pa.array(words, pa.string()), safe=False)
 
 
-def decode_segment(data: bytes, first: int, count: int) -> Segment:
-    """Read a segment whose seal gave `first` and `count`. Raises ValueError if it is malformed."""
+def _check_counts(batch: pa.RecordBatch) -> None:
+    within(batch.num_rows, LIMITS.rows, "ops")
+    if "reads" in (names := batch.schema.names):
+        within(len(batch["reads"].values), LIMITS.inputs, "inputs")
+    for name in _TEXTS.intersection(names):
+        within(len(batch[name].dictionary), LIMITS.rows, "distinct texts")
+    within(_text_bytes(batch), LIMITS.text_bytes, "bytes of text")
+
+
+def _text_bytes(batch: pa.RecordBatch) -> int:
+    texts = (batch[n].dictionary.buffers()[2] for n in _TEXTS.intersection(batch.schema.names))
+    return sum(text.size for text in texts if text)
+
+
+def read_batch(data: bytes, count: int, columns: Sequence[str] | None = None) -> pa.RecordBatch:
+    """Columns of a segment of `count` ops, in the schema's order and safe to compute on.
+
+    Raises ValueError if it is malformed or past a limit.
+    """
+    within(count, LIMITS.rows, "ops")
+    within(decompressed_size(data), LIMITS.segment_bytes, "bytes when decompressed")
     try:
         reader = pa.ipc.open_file(data, options=pa.ipc.IpcReadOptions(use_threads=False))
         if not reader.schema.equals(SCHEMA, check_metadata=True) or reader.num_record_batches != 1:
             raise ValueError("its schema or its number of batches is wrong")
+        if columns is not None:
+            # To Arrow, no fields means all of them.
+            fields = sorted({_PLACES[name] for name in columns}) or [_PLACES["training"]]
+            options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=fields)
+            reader = pa.ipc.open_file(data, options=options)
         batch = reader.get_batch(0)
         # Arrow trusts offsets and indices, and a bad one would crash the process.
         batch.validate(full=True)
     except (pa.ArrowException, OSError) as error:
         raise ValueError(str(error)) from error
+    if batch.num_rows != count:
+        raise ValueError("its ops are not the ones that its seal numbers")
+    _check_counts(batch)
+    return batch if columns is None or columns else batch.select([])
 
+
+def decode_segment(data: bytes, first: int, count: int) -> Segment:
+    """Read a segment whose seal gave `first` and `count`. Raises ValueError if it is malformed."""
+    batch = read_batch(data, count)
+    within(first + count, (1 << 62) // BLOCKS_PER_OP, "ops in a log")
     reads, details = batch["reads"], batch["detail"]
     if reads.values.null_count or any(batch[n].null_count for n in SCHEMA.names if n != "detail"):
         raise ValueError("it holds nulls")
     seq = batch["seq"].to_numpy()
-    if len(seq) != count or not np.array_equal(seq, np.arange(first, first + count)):
+    if first < 0 or not np.array_equal(seq, np.arange(first, first + count)):
         raise ValueError("its ops are not the ones that its seal numbers")
     flops = np.frombuffer(batch["flops"].buffers()[1] or b"", np.int64, 2 * count).reshape(count, 2)
     if flops[:, 1].any() or (flops[:, 0] < 0).any():
@@ -183,8 +258,11 @@ def decode_segment(data: bytes, first: int, count: int) -> Segment:
     categories, category = _words(batch["category"])
     valid, indices = details.indices.buffers()
     detail_rows = np.flatnonzero(_flags(valid, count) if valid else np.ones(count, np.bool_))
+    args, results, texts = _words(batch["args"]), _words(batch["results"]), _words(details).words
+    for text in (*args.words, *results.words, *texts):
+        check_json(text)
     try:
-        parsed = [_details.decode(text) for text in _words(details)[0]]
+        parsed = [_details.decode(text) for text in texts]
     except msgspec.DecodeError as error:
         raise ValueError(f"a detail is malformed: {error}") from error
     return Segment(
@@ -202,11 +280,12 @@ def decode_segment(data: bytes, first: int, count: int) -> Segment:
         detail_rows=detail_rows,
         detail=np.frombuffer(indices or b"", np.int32, count)[detail_rows],
         outputs=(blocks % BLOCKS_PER_OP).astype(np.int32),
-        args=_words(batch["args"]),
-        results=_words(batch["results"]),
+        args=args,
+        results=results,
         module=_words(batch["module"]),
         phase=_words(batch["phase"]),
         dtype=_words(batch["dtype"]),
+        text_bytes=_text_bytes(batch),
     )
 
 
