@@ -1,0 +1,66 @@
+# A cluster that stays up, of two machines with eight GPUs each. Submit runs with `ray job submit`.
+# It needs the service account and the two secrets that docs/deploy.md makes.
+apiVersion: ray.io/v1
+kind: RayCluster
+metadata:
+  name: opledger
+spec:
+  rayVersion: "2.61.0"
+  authOptions:
+    mode: token
+    secretName: ray-token
+  headGroupSpec:
+    rayStartParams:
+      num-cpus: "0"
+      num-gpus: "0"
+    template:
+      spec:
+        serviceAccountName: opledger
+        securityContext: &pod
+          runAsNonRoot: true
+          runAsUser: 1000
+          runAsGroup: 1000
+          fsGroup: 1000
+          seccompProfile: {type: RuntimeDefault}
+        containers:
+          - name: ray-head
+            image: &image registry.example.com/opledger:latest
+            securityContext: &container
+              allowPrivilegeEscalation: false
+              capabilities: {drop: [ALL]}
+            env:
+              # A path. Only the head has the key, and no rank runs there.
+              - {name: OPLEDGER_IDENTITY, value: /var/run/opledger/identity.pem}
+            ports:
+              - {name: gcs-server, containerPort: 6379}
+              - {name: dashboard, containerPort: 8265}
+              - {name: metrics, containerPort: 8080}
+            resources:
+              requests: {cpu: "4", memory: 16Gi}
+              limits: {memory: 16Gi}
+            volumeMounts:
+              - {name: identity, mountPath: /var/run/opledger, readOnly: true}
+        volumes:
+          - name: identity
+            secret: {secretName: opledger-identity, defaultMode: 0440}
+  workerGroupSpecs:
+    - groupName: gpu
+      replicas: 2
+      minReplicas: 2
+      maxReplicas: 2
+      rayStartParams: {}
+      template:
+        spec:
+          serviceAccountName: opledger
+          securityContext: *pod
+          tolerations:
+            - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+          containers:
+            - name: ray-worker
+              image: *image
+              securityContext: *container
+              ports:
+                - {name: metrics, containerPort: 8080}
+              resources:
+                requests: {cpu: "64", memory: 512Gi, nvidia.com/gpu: 8}
+                limits: {memory: 512Gi, nvidia.com/gpu: 8}
