@@ -74,7 +74,7 @@ class Simulator:
         self.ranks = range(devices)
         self.notaries = [notary() for _ in self.ranks]
         self.coordinator = Coordinator(clock)
-        roster = [Enrolled(notary.enrol(), kind) for notary in self.notaries]
+        roster = [Enrolled(notary.enrol(), kind, notary.commitment) for notary in self.notaries]
         keys, self.charter = (self.coordinator.enrol(), roster), Charter(**charter)
         attestation = attest and attest(roster_root(*keys))
         self.run = open_run(

@@ -1,6 +1,7 @@
 """How a ledger's runs stand. It reads each log's last seal, and checks no ops."""
 
 from datetime import datetime
+from functools import partial
 
 from msgspec import Struct
 
@@ -10,7 +11,7 @@ from opledger.audit.control import is_live
 from opledger.errors import DamageError
 from opledger.findings import Finding
 from opledger.storage import layout
-from opledger.storage.records import Seal, Signed
+from opledger.storage.chain import read_seal
 
 
 class DeviceStatus(Struct, frozen=True):
@@ -48,7 +49,8 @@ def status_of(history: History, name: str) -> Status:
     damage = (history.damage[name],) if name in history.damage else ()
     if (run := history.runs.get(name)) is None:
         return Status(name, "damaged", findings=damage)
-    devices = tuple(_device(history, run, rank) for rank in range(len(run.opening.devices)))
+    ranks = range(len(run.opening.devices))
+    devices = tuple(history.store.each(partial(_device, history, run), ranks))
     is_damaged = damage or any(device.ops is None for device in devices)
     last = run.verdicts[-1] if run.verdicts else None
     return Status(
@@ -77,9 +79,8 @@ def _device(history: History, run: Run, rank: int) -> DeviceStatus:
     enrolled, store = run.opening.devices[rank], history.store
     if not (seals := store.count(layout.seals(run.id, rank))):
         return DeviceStatus(rank, enrolled.kind, 0, None)
-    file = layout.seal(run.id, rank, seals - 1)
     try:
-        seal = Signed(Seal, store.read(file), file).by(enrolled.key)
+        seal = read_seal(store, run.id, rank, seals - 1, enrolled.key)
     except DamageError:
         return DeviceStatus(rank, enrolled.kind, None, None)
     return DeviceStatus(

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from opledger.api.charter import StrPath, read_charter, read_settings
 from opledger.attest import Attestation, Judgement
-from opledger.audit import Charter, Coordinator, History, Run, Schedule, open_run
+from opledger.audit import Charter, Coordinator, History, Run, Schedule, mandate, open_run
 from opledger.errors import UsageError
 from opledger.findings import Finding, Gap
 from opledger.node import Notary
@@ -31,7 +31,7 @@ class Session:
     """A run that `record` makes. Its results are those of its audits so far."""
 
     def __init__(self, store: Store, run: str, coordinator: Coordinator) -> None:
-        self.ledger = store.folder
+        self.ledger = store.location
         self.run = run
         self._history = History(store)
         self._coordinator = coordinator
@@ -116,7 +116,8 @@ def notarised(
     ring = Ring(descriptor)
     os.close(descriptor)
     notary.start(store, run, 0, ring, settings=charter.settings)
-    coordinator.start(store, run, Devices.local([notary]), charter.parents)
+    mandated = mandate(key, run, coordinator.enrol())
+    coordinator.start(store, run, Devices.local([notary]), charter.parents, mandate=mandated)
     schedule, ended = Schedule(run, charter, [ring]), threading.Event()
 
     pid, status = os.getpid(), 1
@@ -132,7 +133,7 @@ def notarised(
                 _, failure = notary.close(Exit(status))
                 auditor.shutdown()
                 if failure:
-                    raise UsageError(f"The log could not be written to {store.folder}: {failure}")
+                    raise UsageError(f"The log could not be written to {store.location}: {failure}")
                 audits.result()
                 schedule.done(coordinator.audit(None))
 

@@ -5,14 +5,19 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
+from msgspec.structs import replace
+from pyroaring import BitMap
+
 from opledger.attest import SHORT, Attestation, Judgement, Transcript, check, judge
 from opledger.audit.policy import Enforcer
-from opledger.audit.verdict import Conclusion, Occasion
+from opledger.audit.verdict import Conclusion, Occasion, Verdict
 from opledger.findings import Finding, Gap
+from opledger.storage.policy import Policy
 from opledger.storage.records import Head, Opening, Purpose, roster_root, unpack
 from opledger.storage.rows import Load
 from opledger.storage.streams import name_ranks
-from opledger.summaries import Checkpoint, Checkpoints, Device, Devices, Find, Matcher
+from opledger.summaries import ByRank, Checkpoint, Checkpoints, Device, Devices, Find, Matcher
+from opledger.summaries.checkpoint import by_digest
 from opledger.summaries.checks import CHECKS
 
 Spread: TypeAlias = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]
@@ -35,7 +40,8 @@ class Auditor:
         self._spread = spread
         self._matcher = Matcher(devices, len(opening.devices))
         self._checkpoints = Checkpoints(opening.run, devices)
-        self._enforcer = Enforcer(opening.policy, opening.run, devices) if opening.policy else None
+        self.line = self._checkpoints.line
+        self._enforcer = opening.policy and enforcer(opening.policy, opening, devices)
         self._judges = {name: make(opening) for name, (_, make) in CHECKS.items()}
         self._is_first = True
         self.attested: Judgement | None = None
@@ -43,10 +49,12 @@ class Auditor:
 
     def conclude(self, heads: Sequence[Head], occasion: Occasion, find: Find) -> Audited:
         """Audit the logs up to the heads, at which the devices have just cut them."""
-        until, closing = occasion.until, occasion.until is None
+        until, closing, absent = occasion.until, occasion.until is None, occasion.absent
         cut = self._devices.ask(Device.cut)
         findings = self._matcher.compare(cut.counts)
-        waits = self._matcher.wait(heads, until, occasion.patience)
+        # The devices that may have run more than their logs show.
+        lost = BitMap(r for r in (range(len(heads)) if closing else absent) if not heads[r].exit)
+        waits = self._matcher.wait(heads, until, occasion.patience, lost)
         findings += [finding for finding in waits if finding.code != "waiting"]
         findings += [cut.diverged[rank] for rank in sorted(cut.diverged)]
         progress = self._checkpoints.advance(
@@ -55,6 +63,7 @@ class Auditor:
             self._matcher.watermarks,
             find,
             {code for (code, _), n in cut.gaps.items() if n},
+            lost,
         )
 
         gaps = Counter(cut.gaps) + progress.gaps + self._opening_gaps(findings)
@@ -70,6 +79,10 @@ class Auditor:
             if closing or not self.shares_gpus:
                 raise ValueError("it made no challenge, and nothing excuses that")
             gaps["no-challenge", ""] = 1
+        if absent:
+            message = f"The audit could not reach {name_ranks(absent)}, and covers only what "
+            findings.append(Finding("unreachable", f"{message}is stored.", absent))
+            gaps["absent-device", name_ranks(absent)] = 1
         if closing:
             findings += _unfinished(heads)
             if self._opening.purpose is Purpose.WORKLOAD:
@@ -89,21 +102,30 @@ class Auditor:
         waits = [finding for finding in waits if finding.code == "waiting"]
         return Audited(conclusion, findings, waits, progress.loads)
 
+    def repeat(self, verdict: Verdict) -> Audited:
+        """Conclude a stored verdict again, with the parents that were found at the time."""
+        self._devices.each("cut_at", ByRank(enumerate(verdict.heads)))
+        parents = by_digest(verdict.conclusion.inherited)
+        return self.conclude(verdict.heads, verdict.occasion, lambda file: parents.get(file, []))
+
     @property
     def shares_gpus(self) -> bool:
         """Whether a challenge takes a GPU's time away from the workload."""
         return self._opening.devices[0].kind == "gpu" and self._opening.attestation is not None
 
-    def judge(self, root: bytes, proofs: Sequence[Transcript]) -> list[Finding]:
+    def judge(
+        self, root: bytes, proofs: Sequence[Transcript], absent: Sequence[int] = ()
+    ) -> list[Finding]:
         """Check each device's proof of work for the audit with this root."""
         keys = (device.key for device in self._opening.devices)
         reasons = self._spread(
             partial(_check, root), list(enumerate(zip(keys, proofs, strict=True)))
         )
+        excused = set(absent)
         return [
             Finding("failed-proof", f"Rank {rank} failed its proof of work: {reason}.", (rank,))
             for rank, reason in enumerate(reasons)
-            if reason
+            if reason and rank not in excused
         ]
 
     def _opening_gaps(self, findings: list[Finding]) -> Counter[tuple[str, str]]:
@@ -125,6 +147,21 @@ class Auditor:
         return gaps
 
 
+def enforcer(
+    policy: Policy,
+    opening: Opening,
+    devices: Devices,
+    amend: Callable[[Checkpoint], Checkpoint] = lambda checkpoint: checkpoint,
+) -> Enforcer:
+    """A restart may load what the runs before it saved, and has what they left of the FLOPs."""
+    if policy.allowed_parents is not None:
+        policy = replace(policy, allowed_parents=(*policy.allowed_parents, *opening.earlier))
+    if policy.max_run_flops is not None:
+        spent = sum(max(flops, 0) for flops in opening.earlier.values())
+        policy = replace(policy, max_run_flops=max(policy.max_run_flops - spent, 0))
+    return Enforcer(policy, opening.run, devices, amend)
+
+
 def _check(root: bytes, item: tuple[int, tuple[bytes, Transcript]]) -> str | None:
     rank, (key, proof) = item
     if proof.sizes != SHORT:
@@ -136,10 +173,12 @@ def _check(root: bytes, item: tuple[int, tuple[bytes, Transcript]]) -> str | Non
 
 def _unfinished(heads: Sequence[Head]) -> list[Finding]:
     causes = {
-        "was killed": [rank for rank, h in enumerate(heads) if h.exit and h.exit.killed],
-        "went on after its log had stopped": [rank for rank, h in enumerate(heads) if not h.exit],
+        "the script was killed": [rank for rank, h in enumerate(heads) if h.exit and h.exit.killed],
+        "the log has no end, and whatever ran after its last seal is unrecorded": [
+            rank for rank, h in enumerate(heads) if not h.exit
+        ],
     }
-    message = "The run is incomplete: on {}, the script {}."
+    message = "The run is incomplete: on {}, {}."
     return [
         Finding("incomplete", message.format(name_ranks(ranks), cause), tuple(ranks))
         for cause, ranks in causes.items()

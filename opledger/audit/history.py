@@ -10,7 +10,7 @@ from opledger.audit.verdict import Verdict, audit_root, lasting
 from opledger.errors import DamageError
 from opledger.findings import Finding, Gap
 from opledger.storage import layout
-from opledger.storage.records import Opening, Signed
+from opledger.storage.records import Mandate, Opening, Signed
 from opledger.storage.store import Store
 from opledger.summaries import Checkpoint
 
@@ -43,7 +43,7 @@ class Run:
         for number in range(len(self.verdicts) + 1, self._store.count(layout.verdicts(self.id))):
             file = layout.verdict(self.id, number)
             signed = Signed(Verdict, self._store.read(file), file)
-            verdict = signed.by(self.opening.coordinator)
+            verdict = signed.by(self._coordinator(signed.unchecked, file))
             place = (verdict.run, verdict.number, verdict.previous)
             if self.closed or place != (self.id, number, self.digests[-1]):
                 raise DamageError("broken-chain", file, "does not follow the record before it")
@@ -52,7 +52,10 @@ class Run:
                 verdict.summaries,
                 *[verdict.proofs] * verdict.occasion.challenged,
             )
-            if any(len(part) != len(self.opening.devices) for part in parts):
+            count, absent = len(self.opening.devices), verdict.occasion.absent
+            if any(len(part) != count for part in parts) or list(absent) != sorted(
+                {rank for rank in absent if 0 <= rank < count}
+            ):
                 raise DamageError("malformed", file, "does not cover each device once")
             inputs = (
                 verdict.previous,
@@ -64,6 +67,16 @@ class Run:
                 raise DamageError("false-verdict", file, "has a root that is not of what it covers")
             self.verdicts.append(verdict)
             self.digests.append(signed.digest)
+
+    def _coordinator(self, verdict: Verdict, file: str) -> bytes:
+        """The key that may sign a verdict. That of another run may only audit the stored logs."""
+        if verdict.mandate is None:
+            return self.opening.coordinator
+        mandate = Signed(Mandate, verdict.mandate, file).by(self.opening.operator)
+        from_files = len(verdict.occasion.absent) == len(self.opening.devices)
+        if mandate.run != self.id and (verdict.closing or not from_files):
+            raise DamageError("bad-signature", file, "is signed by the coordinator of another run")
+        return mandate.coordinator
 
     def checkpoints(self) -> list[Checkpoint]:
         """Each with its last name and its last count of unclaimed FLOPs."""
@@ -134,14 +147,11 @@ class History:
 
     def read(self, runs: Sequence[str]) -> "History":
         """Read these runs, or what is new in them."""
-        for name in runs:
-            try:
-                if name not in self.runs:
-                    self.runs[name] = Run(self.store, name)
-                self.runs[name].follow()
-            except DamageError as error:
-                self.damage[name] = damage_finding(error, name)
-            if run := self.runs.get(name):
+        for name, (run, damage) in zip(runs, self.store.each(self._follow, runs), strict=True):
+            if damage:
+                self.damage[name] = damage
+            if run:
+                self.runs[name] = run
                 for verdict in run.verdicts[self._indexed[name] :]:
                     for saved in verdict.conclusion.checkpoints:
                         for digest in {file.digest for file in saved.files}:
@@ -149,6 +159,15 @@ class History:
                             self._by_digest.setdefault(digest, []).append(entry)
                 self._indexed[name] = len(run.verdicts)
         return self
+
+    def _follow(self, name: str) -> tuple[Run | None, Finding | None]:
+        run = self.runs.get(name)
+        try:
+            run = run or Run(self.store, name)
+            run.follow()
+        except DamageError as error:
+            return run, damage_finding(error, name)
+        return run, None
 
     def findings(self, name: str) -> list[Finding]:
         """What reading a run's verdicts shows to be wrong."""
@@ -189,6 +208,8 @@ class History:
             }
             others = {parent.partition("/")[0] for parent in parents} & self.runs.keys()
             others |= {parent.run for parent in inherited if parent.signer is None}
+            if name in self.runs:
+                others |= self.runs[name].opening.earlier.keys() & self.runs.keys()
             todo += sorted(others - seen)
             seen |= others
         return todo[len(names) :]

@@ -1,6 +1,7 @@
 """Stored logs, with every seal and hash checked."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from opledger.audit.history import Run, damage_finding
@@ -20,17 +21,18 @@ class Expected(NamedTuple):
     digest: bytes
     audited: list[int]
     """How many of each device's segments the verdicts cover."""
-    closed: bool
 
     @classmethod
     def of(cls, run: Run) -> "Expected":
         heads = run.verdicts[-1].heads if run.verdicts else ()
         audited = [head.segments for head in heads] or [0] * len(run.opening.devices)
-        return cls(run.opening, run.digests[0], audited, run.closed)
+        return cls(run.opening, run.digests[0], audited)
 
 
 class StoredLog:
-    def __init__(self, store: Store, expected: Expected, rank: int) -> None:
+    """A log ends with its exit. Without one it may outlast the run, as on a machine cut off."""
+
+    def __init__(self, store: Store, expected: Expected, rank: int, read: bool = True) -> None:
         run, audited = expected.opening.run, expected.audited[rank]
         self.chain = chain = Chain(store, run, rank, expected.digest)
         self.length = max(audited, store.count(layout.seals(run, rank)))
@@ -40,14 +42,16 @@ class StoredLog:
         for index in range(self.length):
             segment = layout.segment(run, rank, index)
             try:
-                if expected.closed and index >= audited:
+                if chain.heads[-1].exit:
                     file = layout.seal(run, rank, index)
-                    raise DamageError("unexpected-file", file, "comes after the closing verdict")
+                    raise DamageError("unexpected-file", file, "comes after the end of the log")
                 chain.follow(expected.opening.devices[rank].key)
             except DamageError as error:
                 error.problem += f", so nothing vouches for {segment} or the segments after it"
                 self.damage.append(damage_finding(error, run, rank))
                 return
+            if not read:  # The caller checks each segment as it reads it.
+                continue
             try:
                 # Deriving the verdicts again decodes the segments that they cover.
                 chain.data(index) if index < audited else chain.segment(index)
@@ -58,7 +62,7 @@ class StoredLog:
 
 def stored_logs(store: Store, run: Run) -> list[StoredLog]:
     expected = Expected.of(run)
-    return [StoredLog(store, expected, rank) for rank in range(len(run.opening.devices))]
+    return store.each(partial(StoredLog, store, expected), range(len(run.opening.devices)))
 
 
 def files_of(store: Store, run: str) -> list[str]:
@@ -75,7 +79,8 @@ def unexpected(
     for rank, length in enumerate(lengths):
         for index in range(min(length, len(files))):
             expected |= {layout.segment(run.id, rank, index), layout.seal(run.id, rank, index)}
-        if not run.closed:  # A segment is written just before its seal.
+        if not (run.verdicts and run.verdicts[-1].heads[rank].exit):
+            # A segment is written just before its seal.
             expected.add(layout.segment(run.id, rank, length))
     return (unexpected_file(file, run.id) for file in files if file not in expected)
 

@@ -1,8 +1,8 @@
 """Opening a run: the operator signs its roster and its terms into the ledger."""
 
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
@@ -12,7 +12,16 @@ from opledger.audit.history import History
 from opledger.errors import UsageError
 from opledger.storage import layout
 from opledger.storage.policy import Policy
-from opledger.storage.records import Cover, Enrolled, Opening, Purpose, pack, public_key, sign
+from opledger.storage.records import (
+    Cover,
+    Enrolled,
+    Mandate,
+    Opening,
+    Purpose,
+    pack,
+    public_key,
+    sign,
+)
 from opledger.storage.rows import text
 from opledger.storage.settings import Settings
 from opledger.storage.store import Store
@@ -35,6 +44,8 @@ class Charter:
     """For the recorders' checks."""
     purpose: Purpose = Purpose.WORKLOAD
     statement: bytes | None = None
+    earlier: Mapping[str, int] = field(default_factory=dict)
+    """The runs of which this is a restart, with their FLOPs."""
 
     def __post_init__(self) -> None:
         if self.policy is None:
@@ -77,8 +88,14 @@ def open_run(
         policy=charter.policy,
         declaration=pack(charter.declaration) if charter.declaration else None,
         attestation=pack(attestation) if attestation else None,
-        spot_check=charter.settings.spot_check if charter.settings else 0.0,
+        spot_check=charter.settings.spot_check if charter.settings else None,
         statement=charter.statement,
+        earlier=dict(charter.earlier),
     )
     store.create(layout.opening(opening.run), sign(opening, identity))
     return opening
+
+
+def mandate(identity: Ed25519PrivateKey, run: str, coordinator: bytes) -> bytes:
+    """With this a coordinator may continue a run, and audit the stored logs of the others."""
+    return sign(Mandate(run, coordinator), identity)

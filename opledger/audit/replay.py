@@ -6,17 +6,16 @@ from dataclasses import dataclass, field
 from msgspec.structs import asdict, replace
 
 from opledger.attest import Judgement
-from opledger.audit.auditor import Audited, Auditor
+from opledger.audit.auditor import Audited, Auditor, enforcer
 from opledger.audit.history import History, Run, damage_finding
 from opledger.audit.logs import Expected, files_of, unexpected
-from opledger.audit.policy import Enforcer
 from opledger.audit.verdict import Verdict, lasting
 from opledger.audit.witness import Host, witnesses
 from opledger.errors import DamageError
 from opledger.findings import Finding
 from opledger.storage import layout
 from opledger.storage.policy import Policy
-from opledger.summaries import ByRank, Checkpoint, Devices
+from opledger.summaries import ByRank, Devices
 
 
 @dataclass
@@ -36,7 +35,9 @@ def replay(
     hosts: Sequence[Host],
     policy: Policy | None,
     on_audit: Callable[[], object],
+    then: Callable[[Auditor, Devices], object] = lambda auditor, devices: None,
 ) -> Replayed:
+    """If every verdict follows from the logs, `then` may put further questions to the devices."""
     store, result = history.store, Replayed()
     files = files_of(store, run.id)
     with witnesses(store, Expected.of(run), hosts) as devices:
@@ -44,7 +45,10 @@ def replay(
         result.ops = sum(ops)
         result.damage = [finding for found in damage for finding in found]
         if not result.damage:
-            _Derivation(history, run, devices, policy, result).run(on_audit)
+            derivation = _Derivation(history, run, devices, policy, result)
+            derivation.run(on_audit)
+            if not result.damage:
+                then(derivation.auditor, devices)
     result.damage += unexpected(store, run, files, lengths)
     return result
 
@@ -57,10 +61,10 @@ class _Derivation:
         self._run = run
         self._devices = devices
         self._result = result
-        self._auditor = Auditor(
+        self.auditor = Auditor(
             run.opening, devices, lambda check, items: devices.each("apply", check, _by_rank(items))
         )
-        self._enforcer = policy and Enforcer(policy, run.id, devices, history.amend)
+        self._enforcer = policy and enforcer(policy, run.opening, devices, history.amend)
         self._sound = True
 
     def run(self, on_audit: Callable[[], object]) -> None:
@@ -82,18 +86,17 @@ class _Derivation:
                 found = self._enforcer.check(audited.conclusion, audited.loads, verdict.closing)
                 result.violations += [replace(finding, run=verdict.run) for finding in found]
             result.audits += 1
-            result.attested = self._auditor.attested
+            result.attested = self.auditor.attested
             on_audit()
 
     def _derive(self, verdict: Verdict) -> Audited:
-        self._devices.each("cut_at", _by_rank(verdict.heads))
-        parents = self._parents(verdict)
-        audited = self._auditor.conclude(
-            verdict.heads, verdict.occasion, lambda d: parents.get(d, [])
-        )
+        self._check_parents(verdict)
+        audited = self.auditor.repeat(verdict)
         findings = audited.findings
         if verdict.occasion.challenged:
-            findings = findings + self._auditor.judge(verdict.root, verdict.proofs)
+            findings = findings + self.auditor.judge(
+                verdict.root, verdict.proofs, verdict.occasion.absent
+            )
         self._sound = self._sound and not lasting(findings)
 
         stated = asdict(verdict.conclusion) | _claims(verdict.findings, verdict.waits, verdict.ok)
@@ -103,9 +106,7 @@ class _Derivation:
             raise ValueError(f"they give other values for {', '.join(wrong)}")
         return audited
 
-    def _parents(self, verdict: Verdict) -> dict[str, list[Checkpoint]]:
-        """What the coordinator found at the time, by digest. The ledger may have grown since."""
-        parents: dict[str, list[Checkpoint]] = {}
+    def _check_parents(self, verdict: Verdict) -> None:
         for parent in verdict.conclusion.inherited:
             for digest in {file.digest for file in parent.files}:
                 if not parent.signer and parent not in self._history.find(
@@ -114,11 +115,12 @@ class _Derivation:
                     raise ValueError(
                         f"it builds on a checkpoint {parent.name} that the ledger lacks"
                     )
-                parents.setdefault(digest, []).append(parent)
-        return parents
 
     def _check_summaries(self, verdict: Verdict, file: str) -> list[Finding]:
-        agreeing = self._devices.each("agrees", _by_rank(verdict.summaries), verdict.root, file)
+        summaries = ByRank(enumerate(verdict.summaries))
+        for rank in verdict.occasion.absent:
+            del summaries[rank]
+        agreeing = self._devices.each("agrees", summaries, verdict.root, file)
         message = "{} holds a summary by rank {} that does not follow from its log."
         return [
             Finding("false-summary", message.format(file, rank), (rank,), file, verdict.run)

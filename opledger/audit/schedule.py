@@ -6,12 +6,12 @@ an audit while one is under way is served by the next.
 
 import time
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
 from opledger.audit.control import Desk
 from opledger.audit.opening import Charter
 from opledger.audit.policy import is_violation
 from opledger.audit.verdict import Verdict
-from opledger.storage.ring import Ring
 
 PATIENCE = 300
 """Seconds for which a rank may keep others waiting in silence, unless the asker says otherwise."""
@@ -20,12 +20,18 @@ _SILENCES = (30, PATIENCE + 1)
 """Seconds with no op on any device after which an audit looks for a hang."""
 
 
+class Written(Protocol):
+    @property
+    def head(self) -> int:
+        """A number that grows whenever a device logs an op."""
+
+
 class Schedule:
     def __init__(
         self,
         run: str,
         charter: Charter,
-        rings: Sequence[Ring],
+        rings: Sequence[Written],
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._desk = Desk(run)
@@ -38,10 +44,11 @@ class Schedule:
         self._started = self._last = self._moved = clock()
         self._written = self._silences = self._until = 0
 
-    def due(self, wanted: int) -> tuple[int, int] | None:
+    def due(self, wanted: int, anyway: bool = False) -> tuple[int, int] | None:
         """The `until` and `patience` of an audit to start now, given the time that saves need."""
         now, requests = self._clock(), self._desk.take()
-        if not (requests or wanted > self._until or self._is_time(now) or self._is_silent(now)):
+        asked = anyway or requests or wanted > self._until
+        if not (asked or self._is_time(now) or self._is_silent(now)):
             return None
         self._last, self._until = now, max(time.time_ns() // 1000, wanted)
         return self._until, min(requests, default=PATIENCE * 1_000_000)

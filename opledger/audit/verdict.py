@@ -9,7 +9,7 @@ from opledger.attest import Transcript
 from opledger.findings import Finding, Gap
 from opledger.storage.records import Head, Record, digest, pack
 from opledger.summaries import Checkpoint, Flops
-from opledger.summaries.waiting import PASSING
+from opledger.summaries.waiting import MOMENTARY
 
 
 class Occasion(Struct, frozen=True):
@@ -20,6 +20,8 @@ class Occasion(Struct, frozen=True):
     patience: int = 0
     """Microseconds after which a rank that keeps others waiting has stalled."""
     challenged: bool = True
+    absent: tuple[int, ...] = ()
+    """The devices that it could not reach. Their stored logs answer, and they prove nothing."""
 
 
 class Conclusion(Struct, frozen=True):
@@ -53,12 +55,16 @@ class Verdict(Record, frozen=True):
     conclusion: Conclusion
     summaries: tuple[bytes, ...]
     proofs: tuple[Transcript, ...]
+    mandate: bytes | None = None
+    """A signed `Mandate`, if the coordinator is not the one that the opening names."""
 
     @property
     def closing(self) -> bool:
         return self.occasion.until is None
 
 
+PASSING = MOMENTARY | {"unreachable"}
+"""Findings that lapse, unless the next audit makes them again."""
 CUT_SHORT = PASSING | {"incomplete", "unmatched-call"}
 """Findings about how a run ended. One that crashed after saving is a sound parent."""
 
@@ -71,7 +77,7 @@ def audit_root(
     previous: bytes, occasion: Occasion, heads: Sequence[Head], inherited: Sequence[Checkpoint]
 ) -> bytes:
     """One hash over all that a verdict is derived from."""
-    chosen = [occasion.until, occasion.patience, occasion.challenged]
+    chosen = [occasion.until, occasion.patience, occasion.challenged, occasion.absent]
     parents = [
         [
             c.name,

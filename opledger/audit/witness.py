@@ -8,6 +8,7 @@ from functools import reduce
 from typing import Any, Protocol
 
 from opledger.audit.logs import Expected, StoredLog
+from opledger.errors import DamageError
 from opledger.findings import Finding
 from opledger.storage.records import Head, Signed
 from opledger.storage.store import Store
@@ -19,10 +20,12 @@ BUDGET = 1 << 21
 
 
 class Witness:
-    def __init__(self, store: Store, expected: Expected, rank: int, budget: int) -> None:
+    def __init__(
+        self, store: Store, expected: Expected, rank: int, budget: int, read: bool = True
+    ) -> None:
         self._opening = expected.opening
         self._rank = rank
-        self._log = StoredLog(store, expected, rank)
+        self._log = StoredLog(store, expected, rank, read)
         exit = self._log.chain.heads[-1].exit
         seed = exit.seed if exit else None
         self._device = Device(rank, expected.opening, self._log.chain.segment, budget, seed)
@@ -41,7 +44,9 @@ class Witness:
         return self._device.answer(question, *args)
 
     def agrees(self, summaries: ByRank[bytes], root: bytes, file: str) -> bool:
-        """Whether the notary signed what its log gives."""
+        """Whether the notary signed what its log gives, if it signed."""
+        if self._rank not in summaries:
+            return True
         summary = Signed(Summary, summaries[self._rank], file).by(
             self._opening.devices[self._rank].key
         )
@@ -51,12 +56,55 @@ class Witness:
         return function(items[self._rank])
 
 
+class StandIn(Witness):
+    """Takes an absent notary's place in live audits, with the log as it was stored at first."""
+
+    def cut(self) -> Head:
+        for finding in self._log.damage:
+            file = finding.file or ""
+            raise DamageError(finding.code, file, finding.message.removeprefix(f"{file} "))
+        head = self._log.chain.heads[-1]
+        self._device.cut_at(head.segments)
+        return head
+
+    def forget(self) -> None:
+        """It is new, and has answered nothing."""
+
+    def prove(self, request: object) -> None:
+        """It has no device."""
+
+    def sign(self, root: bytes) -> bytes:
+        return b""
+
+
+def with_stand_ins(
+    notaries: Devices | None, store: Store, expected: Expected, absent: Sequence[int]
+) -> Devices:
+    """All devices of a run, given the notaries of those that are not absent."""
+    if notaries and not absent:
+        return notaries
+    budget = BUDGET // len(absent)
+    stand_ins = store.each(lambda rank: StandIn(store, expected, rank, budget, False), absent)
+
+    def send(errand: Errand) -> Any:
+        if not errand.listed:
+            answers = [errand(each) for each in stand_ins]
+            return reduce(merge, [notaries.send(errand), *answers] if notaries else answers)
+        results = notaries.send(errand) if notaries else []
+        for rank, each in zip(absent, stand_ins, strict=True):
+            results[rank:rank] = errand(each)
+        return results
+
+    return Devices(send)
+
+
 class Bench:
     """The witnesses that share one process."""
 
     def seat(self, store: Store, expected: Expected, ranks: range) -> None:
         self._first = ranks.start
-        self._witnesses = [Witness(store, expected, rank, BUDGET // len(ranks)) for rank in ranks]
+        budget = BUDGET // len(ranks)
+        self._witnesses = store.each(lambda rank: Witness(store, expected, rank, budget), ranks)
 
     def send(self, errand: Errand) -> Any:
         return visit(self._witnesses, errand, self._first)

@@ -31,8 +31,14 @@ class Sealer:
         """A time that is not before any sealed save or request for an audit."""
         self.failure: str | None = None
         """Why sealing stopped early, if it did. The log then has no end, which is a finding."""
+        self._drained = time.monotonic()
         self._thread = threading.Thread(target=self._run, name="opledger-sealer", daemon=True)
         self._thread.start()
+
+    @property
+    def lag(self) -> float:
+        """Seconds for which the oldest op that is not sealed has waited. It takes no lock."""
+        return time.monotonic() - self._drained if self._ring.head > self._ring.tail else 0.0
 
     def seal(self, exit: Exit | None = None) -> Head:
         """Seal every op that has been logged."""
@@ -54,10 +60,11 @@ class Sealer:
         self._ring.abandon()
 
     def _seal(self, head: int, exit: Exit | None) -> None:
-        batch = self._reader.read(head)
+        began, batch = time.monotonic(), self._reader.read(head)
         if batch.sites or exit:
             self._chain.append(batch, self._key, exit)
         self._ring.release(head)
+        self._drained = began
         if any(site.op in (SAVE, AUDIT) for site in batch.sites):
             self.wanted = int(batch.time[-1])
 
@@ -65,6 +72,8 @@ class Sealer:
         due = time.monotonic() + SEAL_EVERY
         while not self._closed.wait(_POLL):
             now = time.monotonic()
+            if self._ring.head == self._ring.tail:
+                self._drained = now
             if now >= due or self._ring.head - self._ring.tail > self._ring.capacity // 4:
                 due = now + SEAL_EVERY
                 self.seal()

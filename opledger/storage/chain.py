@@ -6,6 +6,7 @@ from opledger.errors import DamageError
 from opledger.storage import layout
 from opledger.storage.drain import Batch
 from opledger.storage.records import Exit, Head, Seal, Signed, digest, sign
+from opledger.storage.rows import SAVE
 from opledger.storage.segment import Segment, decode_segment, encode_segment
 from opledger.storage.store import Store
 
@@ -20,6 +21,8 @@ class Chain:
         self.heads = [Head(segments=0, ops=0, digest=opening)]
         """`heads[n]` is where the log stood after `n` segments."""
         self._seals: list[Seal] = []
+        self._saved = 0
+        self.bytes = 0
 
     def append(self, batch: Batch, key: Ed25519PrivateKey, exit: Exit | None = None) -> None:
         head = self.heads[-1]
@@ -34,6 +37,7 @@ class Chain:
             digest=digest(data),
             previous=head.digest,
             exit=exit,
+            saved=head.segments + 1 if any(s.op == SAVE for s in batch.sites) else self._saved,
         )
         signed = sign(seal, key)
         # The seal goes last, so that a crash never leaves one without its segment.
@@ -54,24 +58,42 @@ class Chain:
 
     def _accept(self, seal: Seal, seal_digest: bytes) -> None:
         self._seals.append(seal)
+        self._saved = seal.saved
+        self.bytes += seal.size
         self.heads.append(Head(seal.index + 1, seal.first + seal.count, seal_digest, seal.exit))
 
     def data(self, index: int) -> bytes:
-        """A segment's bytes, if they are the ones that were sealed."""
-        seal = self._seals[index]
-        file = layout.segment(self._run, self._device, index)
-        data = self._store.read(file)
-        if len(data) != seal.size:
-            problem = f"has {len(data):,} bytes, and its seal says {seal.size:,}"
-            raise DamageError("altered-segment", file, problem)
-        if digest(data) != seal.digest:
-            raise DamageError("altered-segment", file, "does not have the hash in its seal")
-        return data
+        return sealed_data(self._store, self._seals[index])
 
     def segment(self, index: int) -> Segment:
-        seal = self._seals[index]
-        try:
-            return decode_segment(self.data(index), seal.first, seal.count)
-        except ValueError as error:
-            file = layout.segment(self._run, self._device, index)
-            raise DamageError("malformed", file, f"is sealed, but {error}") from error
+        return sealed_segment(self._store, self._seals[index])
+
+
+def read_seal(store: Store, run: str, device: int, index: int, key: bytes) -> Seal:
+    """One seal, with its signature checked and not the chain before it."""
+    file = layout.seal(run, device, index)
+    seal = Signed(Seal, store.read(file), file).by(key)
+    if (seal.run, seal.device, seal.index) != (run, device, index):
+        raise DamageError("broken-chain", file, "belongs in another place")
+    return seal
+
+
+def sealed_data(store: Store, seal: Seal) -> bytes:
+    """A segment's bytes, if they are the ones that were sealed."""
+    file = layout.segment(seal.run, seal.device, seal.index)
+    data = store.read(file)
+    if len(data) != seal.size:
+        problem = f"has {len(data):,} bytes, and its seal says {seal.size:,}"
+        raise DamageError("altered-segment", file, problem)
+    if digest(data) != seal.digest:
+        raise DamageError("altered-segment", file, "does not have the hash in its seal")
+    return data
+
+
+def sealed_segment(store: Store, seal: Seal) -> Segment:
+    data = sealed_data(store, seal)
+    try:
+        return decode_segment(data, seal.first, seal.count)
+    except ValueError as error:
+        file = layout.segment(seal.run, seal.device, seal.index)
+        raise DamageError("malformed", file, f"is sealed, but {error}") from error

@@ -71,9 +71,20 @@ class Opening(Record, frozen=True):
     """A packed `Declaration`."""
     attestation: bytes | None = None
     """A packed `Attestation`, made for `roster_root`."""
-    spot_check: float = 0.0
+    spot_check: float | None = None
+    """None for a run without checks, such as a statement."""
     statement: bytes | None = None
     """What the operator signs for this purpose: an import's sources, or a robustness result."""
+    earlier: dict[str, int] = {}
+    """The runs of which this is a restart, each with the FLOPs that it was seen to execute."""
+
+
+class Mandate(Record, frozen=True):
+    """The operator's word that a key is a coordinator of `run`."""
+
+    kind = "mandate"
+    run: str
+    coordinator: bytes
 
 
 class Exit(Struct, frozen=True):
@@ -101,6 +112,8 @@ class Seal(Record, frozen=True):
     digest: bytes
     previous: bytes
     exit: Exit | None
+    saved: int = 0
+    """The length of the log up to its latest segment with a save, which may be this one."""
 
 
 class Head(Struct, frozen=True):

@@ -125,6 +125,15 @@ class Checkpoint(Struct, frozen=True):
         )
 
 
+def by_digest(checkpoints: Iterable[Checkpoint]) -> dict[str, list[Checkpoint]]:
+    """The checkpoints that hold each file."""
+    holders: dict[str, list[Checkpoint]] = {}
+    for checkpoint in checkpoints:
+        for digest in {file.digest for file in checkpoint.files}:
+            holders.setdefault(digest, []).append(checkpoint)
+    return holders
+
+
 def best_first(checkpoints: Iterable[Checkpoint]) -> list[Checkpoint]:
     """Of checkpoints with the same bytes, the one with the largest ceiling is the parent."""
     distinct = {checkpoint.name: checkpoint for checkpoint in checkpoints}.values()

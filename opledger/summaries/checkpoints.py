@@ -5,12 +5,15 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
+from pyroaring import BitMap
+
 from opledger.findings import PARENT
 from opledger.storage.rows import Load, Rename, Save, Written
+from opledger.storage.streams import member_runs, name_ranks
 from opledger.summaries.checkpoint import UNCOUNTED, Checkpoint, best_first, most_executed
 from opledger.summaries.device import Device, Event
 from opledger.summaries.measure import ByRank, ByStream
-from opledger.summaries.sources import MAX_SOURCES, Source, Sources, merged, only_loaded
+from opledger.summaries.sources import MAX_SOURCES, NAMELESS, Source, Sources, merged, only_loaded
 from opledger.summaries.tracing import Tracer
 from opledger.summaries.tree import Devices
 
@@ -39,6 +42,7 @@ class Checkpoints:
         self._run = run
         self._devices = devices
         self._tracer = Tracer(run, devices)
+        self.line = self._tracer.line
         self._pending: list[Event] = []
         self._parts: dict[str, list[Event]] = {}
         self._count = 0
@@ -49,6 +53,7 @@ class Checkpoints:
         self._sources: Sources = {}
         self._unknown = 0
         self._gaps: set[str] = set()
+        self._lost = BitMap()
         self.unclaimed: dict[int, int] = {}
         """The checkpoints that have unclaimed FLOPs, by number."""
 
@@ -59,12 +64,15 @@ class Checkpoints:
         watermarks: Mapping[str, int],
         find: Find,
         gaps: Iterable[str],
+        lost: BitMap,
     ) -> Progress:
         """Take in the events up to a time, or all of them, in the order in which they happened.
 
         The devices must have cut their logs after that time. Then all that an event depends on is
         inside the cut, although the cuts are not simultaneous. `gaps` are the codes of the cut's.
+        The logs of the `lost` devices may stop short of that time.
         """
+        self._lost = lost
         self._gaps |= UNCOUNTED.intersection(gaps)
         events = sorted([*self._pending, *events], key=lambda event: event[:3])
         self._pending = [event for event in events if until is not None and event.time > until]
@@ -109,14 +117,21 @@ class Checkpoints:
         savers = ByRank({event.device: event.seq for event in parts})
         traced = self._tracer.trace(ByRank({device: [seq] for device, seq in savers.items()}))
         share = self._devices.ask(Device.finish, time, savers, calls)
+        sources = self._sources
         for stream, numbers in traced.needed.items():
             if max(numbers) >= watermarks[stream]:
                 progress.gaps["unanswered-call", stream] += 1
+                if any(self._lost.intersect(BitMap(run)) for run in member_runs(stream)):
+                    sources = merged([sources, {NAMELESS: Source(True)}])  # So it is "at least".
+        if self._lost and (short := self._lost & self._devices.ask(Device.silent_since, time)):
+            self._gaps.add("unrecorded")
+            progress.gaps[
+                "unrecorded", f"What may have run on {name_ranks(short)} before a save"
+            ] += 1
         if traced.at_most:
             progress.gaps["upper-bound", ""] += 1
 
         self._count += 1
-        sources = self._sources
         if (declared := saves[0].declared) is not None:
             figure = Source(True, declared, f"{self._run}/{self._count}")
             sources = {file.digest: figure for file in files}

@@ -15,6 +15,7 @@ from opledger.summaries.calls import CallIndex
 from opledger.summaries.checks import CHECKS, Context
 from opledger.summaries.log import Log
 from opledger.summaries.measure import ByRank, ByStream, Flops, merge
+from opledger.summaries.parts import Fates, Subject, fates
 from opledger.summaries.sweep import Sweeper, Swept
 
 if TYPE_CHECKING:
@@ -106,6 +107,7 @@ class Device:
         self._uses: set[tuple[str, str]] = set()
         self._sealed = 0
         self._executed = 0
+        self._ends: list[int] = []
         self._bounds: list[int] = []
         self._shares: list[Share] = []
 
@@ -166,6 +168,9 @@ class Device:
             *(BitMap([self._rank] * is_so) for is_so in (settled, quiet >= patience, in_call))
         )
 
+    def silent_since(self, time: int) -> BitMap:
+        return BitMap([self._rank] * (self._log.latest < time))
+
     def offences(self, policy: Policy) -> dict[tuple[str, str], BitMap]:
         """The ops, dtypes and phases in the log that a policy does not allow."""
         allows: dict[str, Callable[[str], bool]] = {
@@ -196,6 +201,7 @@ class Device:
             ]
             met = max((found[0] for found in shared if found), default=0)
             bound = max(end, min(met, by_then), self._log.end_of_step(by_then))
+        self._ends.append(self._executed)
         self._bounds.append(bound)
         executed = self._log.flops(self._executed).total
         self._shares.append(Share(claimed, executed, self._sweeper.unclaimed(bound)))
@@ -204,6 +210,10 @@ class Device:
     def recount(self, traces: list[int]) -> dict[int, int]:
         """Earlier checkpoints' unclaimed FLOPs, now that later ones may have claimed them."""
         return {trace: self._sweeper.unclaimed(self._bounds[trace]) for trace in traces}
+
+    def fates(self, subject: Subject) -> Fates:
+        ends = self._ends[subject.trace], self._bounds[subject.trace]
+        return fates(self._log, self._sweeper, subject, *ends)
 
     def _me(self) -> BitMap:
         return BitMap([self._rank])

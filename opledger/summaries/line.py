@@ -5,6 +5,7 @@ part of a cell, that part takes the front of the interval, so earlier lineages s
 of two lineages then counts their shared ancestors once, which a sum of totals would not.
 """
 
+from bisect import bisect_right
 from collections.abc import Iterable, Mapping
 from typing import TypeAlias
 
@@ -26,6 +27,14 @@ class NumberLine:
         end = self._starts[cell] = merge(start, marked)
         return {
             line: ((a, b),) for line, a, b in zip(self._lines, start, end, strict=True) if a < b
+        }
+
+    def held_by(self, spans: Spans) -> dict[Cell, tuple[bool, ...]]:
+        """Whether a lineage holds each cell's FLOPs of each category. It holds all or none."""
+        edges = [[edge for span in spans.get(line, ()) for edge in span] for line in self._lines]
+        return {
+            cell: tuple(bisect_right(e, at) % 2 == 1 for e, at in zip(edges, start, strict=True))
+            for cell, start in self._starts.items()
         }
 
 

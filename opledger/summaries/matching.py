@@ -59,11 +59,18 @@ class Matcher:
         calls = self._devices.ask(Device.describe, differing) if differing else {}
         return [self._mismatch(s, differing[s], calls[s]) for s in sorted(differing)]
 
-    def wait(self, heads: Sequence[Head], until: int | None, patience: int) -> list[Finding]:
-        """Judge the calls that only some members have made. The closing audit has no `until`."""
+    def wait(
+        self, heads: Sequence[Head], until: int | None, patience: int, lost: BitMap
+    ) -> list[Finding]:
+        """Judge the calls that only some members have made. The closing audit has no `until`.
+
+        The `lost` devices may have made calls that their logs lack, so they are never late.
+        """
         if until is not None:
             self._long_ago = max(self._long_ago, until - min(patience, _LONG_SILENCE))
-        streams = sorted(self._absent.keys() - self._broken)
+        streams = sorted(
+            s for s in self._absent.keys() - self._broken if not self._absent[s] & lost
+        )
         if not streams:
             return []
         if until is None:
@@ -86,7 +93,11 @@ class Matcher:
             ended=BitMap(range(len(heads)) if until is None else exits),
             succeeded=BitMap(rank for rank, exit in exits.items() if not exit.status),
             interrupted=_interrupted(exits, len(heads)),
-            explained=unite(self._members[stream] for stream in self._broken),
+            explained=unite(
+                members
+                for s, members in self._members.items()
+                if s in self._broken or members & lost
+            ),
             closing=until is None,
         )
         return list(blame(pending, ranks))

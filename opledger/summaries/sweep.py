@@ -136,6 +136,10 @@ class Sweeper:
             total += flops_of(segment, np.flatnonzero(rows[: ops - segment.first])).total
         return total
 
+    def cells(self, index: int) -> tuple[list[Cell], Codes]:
+        """Row `i` of a segment is in `cells[codes[i]]`. Code 0 is for ops that no trace marked."""
+        return self._marks[index].cells, self._marks[index].codes()
+
     def _state(self, cell: Cell) -> int:
         if not cell:
             return _OPEN

@@ -48,7 +48,7 @@ class _Trace:
 class Tracer:
     def __init__(self, run: str, devices: Devices) -> None:
         self._devices = devices
-        self._line = NumberLine(run)
+        self.line = NumberLine(run)
         self._rests: list[_Rest] = []
         self._numbers: dict[str, int] = {}
         self._digests: list[str] = []
@@ -67,8 +67,8 @@ class Tracer:
                 old_loads |= earlier.loads
                 trace.at_most |= earlier.at_most
 
-        own = self._line.split((), number, trace.cells.pop((), Flops()))
-        split = (self._line.split(cell, number, flops) for cell, flops in trace.cells.items())
+        own = self.line.split((), number, trace.cells.pop((), Flops()))
+        split = (self.line.split(cell, number, flops) for cell, flops in trace.cells.items())
         rest = union([*(earlier.spans for earlier in adopted), *split])
         self._rests.append(_Rest(rest, old_loads, trace.at_most))
         digests = sorted(self._digests[at] for at in own_loads | old_loads)

@@ -79,7 +79,7 @@ class Devices:
     """All devices of a run, wherever they are. `send` runs an errand on what answers for them."""
 
     def __init__(self, send: Callable[[Errand], Any]) -> None:
-        self._send = send
+        self.send = send
 
     @classmethod
     def local(cls, members: Sequence[Any]) -> "Devices":
@@ -90,10 +90,10 @@ class Devices:
     ) -> A:
         """The merged answer to a question, whose arguments are given by position."""
         assert not kwargs
-        answer: A = self._send(Errand("answer", (question.__name__, *args)))
+        answer: A = self.send(Errand("answer", (question.__name__, *args)))
         return answer
 
     def each(self, method: str, *args: Any) -> list[Any]:
         """What a method of the notaries, or of their stand-ins, gives for each rank."""
-        results: list[Any] = self._send(Errand(method, args, listed=True))
+        results: list[Any] = self.send(Errand(method, args, listed=True))
         return results

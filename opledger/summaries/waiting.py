@@ -13,7 +13,7 @@ from opledger.findings import Finding
 from opledger.storage.streams import name_ranks
 from opledger.summaries.device import Idle
 
-PASSING = frozenset({"stalled", "deadlock"})
+MOMENTARY = frozenset({"stalled", "deadlock"})
 """Findings about a moment. They lapse if the run goes on, as the rank was then only slow."""
 
 

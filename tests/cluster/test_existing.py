@@ -92,7 +92,7 @@ ON_RAY = """
         machines = ["a" * 56] * 3 + [ray.get_runtime_context().get_node_id()] * 2
         devices = relay.relayed(members, machines, fanout=2)
         streams = devices.each("streams", ByStream.fromkeys(["0@0-4/2", "0@3>4#0"]))
-        peers = len(devices._send.args[0])
+        peers = len(devices.send.args[0])
 
         verify.__globals__["WORTH_A_PROCESS"] = 1
         report = verify(Store("ledger"), trusted_keys(), pool=cluster_pool())
