@@ -1,5 +1,6 @@
 """How much a ledger or a certificate may ask of its reader. Writers keep to the same bounds."""
 
+import errno
 import io
 import re
 from dataclasses import dataclass
@@ -53,11 +54,18 @@ def check_size(path: str, size: int) -> None:
         raise DamageError("malformed", path, f"has {size:,} bytes, past the limit of {limit:,}")
 
 
+def check_entries(count: int) -> None:
+    if count > LIMITS.entries:
+        problem = f"it is past the limit of {LIMITS.entries:,} files in a folder"
+        raise OSError(errno.E2BIG, problem)
+
+
 def check_msgpack(data: bytes) -> None:
     """Count before decoding, where one byte can become a list. Raises ValueError."""
     reader = msgpack.Unpacker(io.BytesIO(data), max_buffer_size=max(len(data), 1))
     tell, skip = reader.tell, reader.skip
-    left, values, outer = 1, 1, []
+    left = values = 1
+    outer: list[int] = []
     try:
         while left or outer:
             if not left:

@@ -1,8 +1,11 @@
 """What a store needs from the place that holds its files."""
 
+import re
 from typing import Protocol
 
 from opledger.errors import UsageError
+
+_NUMBERED = re.compile(r"(.+)/(\d{8})(\.arrow|\.msgpack)", re.ASCII)
 
 
 class UnreachableError(UsageError):
@@ -33,3 +36,9 @@ class Medium(Protocol):
 
     def files(self, path: str) -> list[str]:
         """The paths of everything below a folder that is not itself a plain folder."""
+
+
+def numbered(path: str) -> tuple[str, int, str] | None:
+    """The folder, number and suffix of a segment, a seal or a verdict."""
+    match = _NUMBERED.fullmatch(path)
+    return (match[1], int(match[2]), match[3]) if match else None

@@ -1,30 +1,42 @@
 """The place that holds a ledger. A file appears whole or not at all, and never changes."""
 
+import contextlib
+import copy
+import errno
 import os
-from collections.abc import Callable, Iterable, Sequence
+import re
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from opledger.errors import DamageError, UsageError
 from opledger.storage import layout
+from opledger.storage.bucket import Bucket
 from opledger.storage.folder import Folder
-from opledger.storage.medium import Medium
+from opledger.storage.limits import check_entries, check_size
+from opledger.storage.medium import Medium, UnreachableError, numbered
+from opledger.storage.readahead import ReadAhead
+from opledger.storage.spool import Recovered, Spool, recover, spool_folder
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+_URL = re.compile(r"(?i)s3:/|[a-z][a-z0-9+.-]*://")
+_LITTER = re.compile(r"(?i)\.DS_Store|\._.*|Thumbs\.db|desktop\.ini|.*[:\uf03a]Zone\.Identifier")
 
 
 class Store:
     """`location` is a folder or `s3://bucket/prefix`. With a `medium`, it only names the ledger."""
 
     def __init__(self, location: str | os.PathLike[str], medium: Medium | None = None) -> None:
-        self.shared = "://" in os.fspath(location)
+        given = os.fspath(location)
+        self.shared = bool(_URL.match(given))
         """Whether `location` means the same ledger on every machine."""
-        self.location = os.fspath(location) if self.shared else str(Path(location).absolute())
-        if self.shared and not medium:
-            raise UsageError(f"{location} is a URL, and a ledger is a folder. Give a local path.")
-        self.medium = medium or Folder(Path(self.location))
+        self.location = given if self.shared else str(Path(given).absolute())
+        own = ReadAhead(Bucket.at(given)) if self.shared else Folder(Path(self.location))
+        self.medium: Medium = medium or own
+        self._name = str(own) if self.shared else self.location
 
     @property
     def folder(self) -> Path:
@@ -34,12 +46,27 @@ class Store:
     def existing(cls, location: str | os.PathLike[str]) -> "Store":
         store = cls(location)
         if not store.runs():
-            problem = "holds no runs" if os.path.exists(store.location) else "does not exist"
-            raise UsageError(
-                f"{location} {problem}, so it is not a ledger. "
-                "Name the folder that `opledger run` wrote."
-            )
+            raise UsageError(f"{location} {store._why_no_ledger()}")
         return store
+
+    def _why_no_ledger(self) -> str:
+        advice = "so it is not a ledger. Name the one that `opledger run` wrote."
+        if not self.shared and os.path.isfile(self.location):
+            return "is a file, and a ledger is a folder. If it is an archive, unpack it first."
+        names = self.names("")
+        if not names and not os.path.exists(self.location):
+            return f"does not exist, {advice}"
+        for top in (layout.RUNS, layout.OPS):
+            if os.path.islink(os.path.join(self.location, top)):
+                return f"has a symbolic link as {top}, and none is followed inside a ledger."
+        if any(layout.run_of(name.replace("\\", "/")) for name in names):
+            return "has files with \\ in their names in place of folders. Unpack it with `unzip`."
+        for name in names[:16]:
+            with contextlib.suppress(UsageError):
+                inner = self.names(f"{name}/{layout.RUNS}")
+                if any(layout.run_of(f"{layout.RUNS}/{run}/") for run in inner):
+                    return f"holds no runs, but its folder {name!r} does. Name that one."
+        return f"holds no runs, {advice}"
 
     def prepare(self) -> None:
         """Make the folder if need be, and fail now if a ledger cannot be written there."""
@@ -50,50 +77,72 @@ class Store:
                 f"Cannot write a ledger in {self.location}: {error.strerror}. "
                 "Choose a folder that you can write, on a file system with hard links."
             ) from error
+        if self.medium.remote:
+            spool = spool_folder(self._name)
+            Spool(self.medium, spool)  # It checks its settings.
+            try:
+                Folder(spool).prepare()
+            except OSError as error:
+                raise UsageError(
+                    f"Cannot keep files in {spool} through an outage: {error.strerror}. "
+                    "Set OPLEDGER_SPOOL to a local folder that you can write."
+                ) from error
+            self.recover()  # This run may resume from a checkpoint whose verdict is there.
 
-    def create(self, path: str, data: bytes, after: Sequence[str] = ()) -> None:
-        """Write a new file durably. Raises FileExistsError rather than replace one.
-
-        A spool holds it back until the files `after`, which others write, are in the ledger.
-        """
+    def create(self, path: str, data: bytes) -> None:
+        """Write a new file durably. Raises FileExistsError rather than replace one."""
+        try:
+            check_size(_inside(path), len(data))
+        except DamageError as error:
+            raise OSError(errno.EINVAL, str(error)) from None
+        if place := numbered(path):
+            check_entries(place[1] + 1)
         self.medium.create(path, data)
 
     def spooled(self) -> "Store":
         """A store for this process's writes that outlasts an outage. Call `flush` at the end."""
-        return self
+        if not self.medium.remote or isinstance(self.medium, Spool):
+            return self
+        store = copy.copy(self)
+        store.medium = Spool(self.medium, spool_folder(self._name))
+        return store
 
     def flush(self, timeout: float = 60) -> None:
         """Wait for what was spooled to reach the ledger, or raise UnreachableError."""
+        if isinstance(self.medium, Spool):
+            self.medium.flush(timeout)
 
-    def recover(self) -> int:
-        """Upload what dead processes on this machine had spooled. Returns how many files."""
-        return 0
+    def recover(self) -> Recovered:
+        """Upload what processes on this machine have left in its spool."""
+        medium = self.medium.target if isinstance(self.medium, Spool) else self.medium
+        return recover(medium, spool_folder(self._name))
 
     @property
     def backlog(self) -> int:
         """Bytes that this store has spooled and not yet uploaded."""
-        return 0
+        return self.medium.backlog if isinstance(self.medium, Spool) else 0
+
+    @property
+    def stuck(self) -> str | None:
+        """Why the oldest spooled file could not be uploaded, if the last try failed."""
+        return self.medium.stuck if isinstance(self.medium, Spool) else None
 
     def read(self, path: str) -> bytes:
         try:
-            return self.medium.read(path)
+            return self.medium.read(_inside(path))
         except (FileNotFoundError, NotADirectoryError) as error:
             raise DamageError("missing", path, "is missing") from error
         except OSError as error:
+            if self.medium.remote:
+                raise UnreachableError(f"Cannot read {path} in {self._name}: {error}") from error
             raise DamageError("unreadable", path, f"cannot be read: {error.strerror}") from error
 
     def each(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
         """`map` for a function that uses this store. Over a network, the calls overlap."""
         if not self.medium.remote:
             return list(map(function, items))
-        with ThreadPoolExecutor(16) as threads:
+        with ThreadPoolExecutor(16, "opledger-store") as threads:
             return list(threads.map(function, items))
-
-    def filesystem(self) -> Any:
-        """A `pyarrow.fs.FileSystem` on which the paths of `layout` can be opened."""
-        from pyarrow import fs
-
-        return fs.SubTreeFileSystem(self.location, fs.LocalFileSystem())
 
     def names(self, path: str) -> list[str]:
         """What a folder of the ledger holds, if it is there."""
@@ -105,9 +154,19 @@ class Store:
 
     def _list(self, lister: Callable[[str], list[str]], path: str) -> list[str]:
         try:
-            return sorted(lister(path))
+            return sorted(lister(path and _inside(path)))
         except OSError as error:
-            raise UsageError(f"Cannot list {self.location}/{path}: {error.strerror}.") from error
+            kind = UnreachableError if self.medium.remote else UsageError
+            problem = error.strerror or error
+            raise kind(f"Cannot list {path or 'the top'} in {self._name}: {problem}.") from error
+
+    def is_litter(self, path: str) -> bool:
+        """Whether macOS or Windows left this file, and no reader of Arrow could take it for ops."""
+        try:
+            name = path.rpartition("/")[2]
+            return bool(_LITTER.fullmatch(name)) and not self.read(path).endswith(b"ARROW1")
+        except (DamageError, UsageError):
+            return False
 
     def count(self, path: str) -> int:
         """One more than the highest number among the seals or verdicts in a folder."""
@@ -116,9 +175,14 @@ class Store:
 
     def runs(self) -> list[str]:
         """The runs of which anything is left, oldest first."""
-        paths = (f"{top}/{name}/" for top in (layout.RUNS, layout.OPS) for name in self.names(top))
-        # A run's folder exists a moment before its opening does, and until then it is no run.
-        return sorted({run for path in paths if (run := layout.run_of(path)) and self.names(path)})
+        found: set[str] = set()
+        for top in (layout.RUNS, layout.OPS):
+            runs = {f"{top}/{name}": layout.run_of(f"{top}/{name}/") for name in self.names(top)}
+            new = {path: run for path, run in runs.items() if run and run not in found}
+            # A run's folder exists a moment before its opening does, and until then it is no run.
+            held = self.each(self.names, new)
+            found |= {run for run, names in zip(new.values(), held, strict=True) if names}
+        return sorted(found)
 
     def select(self, run: str | None) -> list[str]:
         """All runs, or the one that the user named."""
@@ -126,3 +190,10 @@ class Store:
         if run is not None and run not in runs:
             raise UsageError(f"The ledger has no run {run}. Its latest: {', '.join(runs[-5:])}.")
         return runs if run is None else [run]
+
+
+def _inside(path: str) -> str:
+    """Paths come from `layout`, but a run's name in one may have come from a record."""
+    if "\0" in path or not {"", ".", ".."}.isdisjoint(path.split("/")):
+        raise DamageError("malformed", ascii(path), "is no path inside a ledger")
+    return path

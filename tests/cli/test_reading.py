@@ -22,7 +22,7 @@ def sim(folder):
     [
         (["verify", "nowhere"], "nowhere does not exist"),
         (["verify", "ledger/ops"], "holds no runs"),
-        (["verify", "s3://bucket/ledger"], "is a URL"),
+        (["verify", "gs://bucket/ledger"], "this URL is neither"),
         (["verify", "--root", "abc"], "64 hexadecimal digits"),
         (["verify", "--trust", "missing.pem"], "not a public key"),
         (["verify", "--run", "7"], "has no run 7"),

@@ -6,10 +6,15 @@ import typer
 
 from opledger.errors import UsageError
 
-Ledger = Annotated[str, typer.Argument(metavar="LEDGER", help="The ledger's folder.")]
+Ledger = Annotated[str, typer.Argument(metavar="LEDGER", help="A folder, or s3://BUCKET/PREFIX.")]
 Run = Annotated[str | None, typer.Option("--run", metavar="ID", help="Only this run.")]
 Json = Annotated[bool, typer.Option("--json", help="Write only JSON to standard output.")]
-Output = Annotated[str, typer.Option("--ledger", metavar="DIR", help="The ledger to add to.")]
+Output = Annotated[
+    str,
+    typer.Option(
+        "--ledger", metavar="DIR", help="The ledger to add to: a folder, or s3://BUCKET/PREFIX."
+    ),
+]
 Address = Annotated[
     str | None, typer.Option("--address", metavar="HOST:PORT", help="Use this running Ray cluster.")
 ]
