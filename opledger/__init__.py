@@ -4,17 +4,23 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from opledger.analysis.ledger import Ledger, LedgerWarning, open
+    from opledger.analysis.sealed import LedgerError
     from opledger.api import attest_devices, declare_flops, declare_training_step, record
     from opledger.graph import register_formula
     from opledger.recorder import checkpoint, declare, load, request_audit
 
 __all__ = [
+    "Ledger",
+    "LedgerError",
+    "LedgerWarning",
     "attest_devices",
     "checkpoint",
     "declare",
     "declare_flops",
     "declare_training_step",
     "load",
+    "open",
     "record",
     "register_formula",
     "request_audit",
@@ -24,6 +30,7 @@ __all__ = [
 _HOMES = {
     **dict.fromkeys(("attest_devices", "declare_flops", "declare_training_step", "record"), "api"),
     **dict.fromkeys(("checkpoint", "declare", "load", "request_audit"), "recorder"),
+    **dict.fromkeys(("Ledger", "LedgerError", "LedgerWarning", "open"), "analysis.ledger"),
     "register_formula": "graph",
 }
 

@@ -5,10 +5,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from opledger.analysis.robustness import Certified, results
 from opledger.audit import History
 from opledger.errors import UsageError
 from opledger.storage.hashing import hash_tree
+from opledger.storage.records import Purpose
 from opledger.summaries import Checkpoint
 
 
@@ -34,6 +37,8 @@ class Lineage(Struct, frozen=True):
     parents: tuple[str, ...]
     alike: tuple[str, ...]
     signer: str | None
+    imported: bool = False
+    robustness: tuple[Certified, ...] = ()
 
 
 def utc(microseconds: int) -> datetime:
@@ -65,9 +70,24 @@ def lineage_of(saved: Checkpoint) -> Lineage:
     )
 
 
+def is_imported(history: History, run: str) -> bool:
+    return run in history.runs and history.runs[run].opening.purpose is Purpose.IMPORTED
+
+
 def lineages(history: History, runs: Iterable[str]) -> list[Lineage]:
     """The checkpoints of some runs, oldest first."""
-    found = [lineage_of(saved) for run in runs for saved in history.checkpoints(run)]
+    certified: dict[str, tuple[Certified, ...]] = {}
+    for result in results(history):
+        certified |= {name: (*certified.get(name, ()), result) for name in result.checkpoints}
+    found = [
+        replace(
+            lineage_of(saved),
+            imported=is_imported(history, run),
+            robustness=certified.get(saved.name, ()),
+        )
+        for run in runs
+        for saved in history.checkpoints(run)
+    ]
     return sorted(found, key=lambda lineage: lineage.time)
 
 

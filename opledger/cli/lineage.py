@@ -3,12 +3,24 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 
+from opledger.analysis.caveats import imported
 from opledger.analysis.lineage import Lineage, everyone, family, lineages, named
+from opledger.analysis.robustness import Certified, about_file, results
 from opledger.audit import History
 from opledger.audit.parents import read_parents
-from opledger.cli.terminal import err, flops, out, print_json, safe, show_findings, show_gaps, table
+from opledger.cli.terminal import (
+    err,
+    flops,
+    out,
+    print_json,
+    safe,
+    say,
+    show_findings,
+    show_gaps,
+    table,
+)
 from opledger.storage import layout
-from opledger.storage.identity import trusted_keys
+from opledger.storage.identity import spell_key, trusted_keys
 from opledger.storage.store import Store
 
 _BRANCHES = {True: ("├─ ", "│  ", "└─ "), False: ("|- ", "|  ", "`- ")}
@@ -22,7 +34,7 @@ def show_lineage(
     trust: Sequence[str],
     json: bool,
 ) -> int:
-    is_ledger = os.path.isdir(os.path.join(ledger, layout.RUNS))
+    is_ledger = bool(Store(ledger).names(layout.RUNS))
     if checkpoint is None and not is_ledger and (os.path.isfile(ledger) or Store("ledger").runs()):
         ledger, checkpoint = "ledger", ledger
     store = Store.existing(ledger)
@@ -30,14 +42,20 @@ def show_lineage(
     history = History(store).read(store.runs())
     known = everyone(history, read_parents(parents, trusted_keys(trust)) if parents else ())
     shown = lineages(history, runs)
-    if checkpoint is not None:
+    loose = [result for result in results(history) if not result.checkpoints]
+    if checkpoint is None:
+        loose = [result for result in loose if result.run in runs]
+    elif loose := about_file(loose, checkpoint):
+        shown, runs = [], [result.run for result in loose]
+    else:
         shown = family(named(shown, checkpoint), known)
         runs = sorted({lineage.run for lineage in shown} & history.runs.keys())
 
     if json:
         print_json(shown)
     else:
-        show_checkpoints(shown)
+        if shown or not loose:
+            show_checkpoints(shown)
         # With no checkpoint named, the tree is that of the latest one with a parent.
         descendants = [
             lineage for lineage in (shown[:1] if checkpoint else shown) if lineage.parents
@@ -45,10 +63,17 @@ def show_lineage(
         if descendants:
             out.print()
             out.print("\n".join(_tree(descendants[-1], known)))
+        _show_robustness(history, shown, loose)
         show_gaps(gap for name in runs if name in history.runs for gap in history.runs[name].gaps())
         err.print("These are the signed figures. `opledger verify` checks them.", style="dim")
+    for note in imported(history, runs):
+        err.print(note, style="yellow")
     show_findings(err, [finding for name in runs for finding in history.findings(name)])
     return int(any(name in history.damage for name in runs))
+
+
+def label(lineage: Lineage, name: str) -> str:
+    return name + " (imported)" * lineage.imported
 
 
 def figure(lineage: Lineage) -> str:
@@ -67,7 +92,7 @@ def show_checkpoints(shown: Sequence[Lineage]) -> None:
         return
     one_run = len({lineage.run for lineage in shown}) == 1
     columns = {
-        "Checkpoint": [str(c.number) if one_run else c.checkpoint for c in shown],
+        "Checkpoint": [label(c, str(c.number) if one_run else c.checkpoint) for c in shown],
         "Path": [c.path or "(no path)" for c in shown],
         "Lineage FLOPs": list(map(figure, shown)),
         "Of which declared": [flops(c.flops_declared) if c.flops_declared else "" for c in shown],
@@ -76,6 +101,22 @@ def show_checkpoints(shown: Sequence[Lineage]) -> None:
     }
     columns = {header: cells for header, cells in columns.items() if any(cells)}
     table(list(columns), zip(*columns.values(), strict=True), range(2, len(columns)))
+
+
+def _show_robustness(
+    history: History, shown: Sequence[Lineage], loose: Sequence[Certified]
+) -> None:
+    lines = [(f"{result.model} (no checkpoint here)", result, "") for result in loose]
+    for each in shown:
+        for result in each.robustness:
+            is_own = result.operator == spell_key(history.runs[each.run].opening.operator)
+            signer = f" Signed by another key, {result.operator}." * (not is_own)
+            lines.append((f"{each.path or '(no path)'} [{each.checkpoint}]", result, signer))
+    if lines and shown:
+        out.print()
+    for model, result, signer in lines:
+        flaw = f" Its run {result.run} has findings." * (not result.ok)
+        say(out, f"Robustness of {model}:", "cyan", f"{result.summary}.{signer}{flaw}")
 
 
 def _tree(first: Lineage, known: Mapping[str, Lineage]) -> Iterator[str]:
@@ -90,9 +131,8 @@ def _tree(first: Lineage, known: Mapping[str, Lineage]) -> Iterator[str]:
             continue
         seen.add(name)
         declared = f", {flops(member.flops_declared)} declared" * bool(member.flops_declared)
-        yield safe(
-            f"{lead}{member.path or '(no path)'}  {figure(member)} FLOPs{declared}  [{name}]"
-        )
+        path = member.path or "(no path)"
+        yield safe(f"{lead}{path}  {figure(member)} FLOPs{declared}  [{label(member, name)}]")
         if len(member.parents) == 1:
             todo.append((member.parents[0], f"{indent}from ", indent))
         elif member.parents:

@@ -1,64 +1,109 @@
 """`opledger sql`."""
 
+import os
+import secrets
 import sys
-from collections import Counter
-from itertools import islice
-from numbers import Number
-from typing import Any
+from collections.abc import Iterable, Sequence
+from itertools import chain, islice
+from pathlib import Path
 
-from opledger.analysis.sql import Database, Result
-from opledger.audit import History
-from opledger.cli.terminal import err, out, show_findings, table, to_json, working
-from opledger.storage.store import Store
+from opledger.analysis import formats
+from opledger.analysis.ledger import Ledger
+from opledger.analysis.sql import Relation
+from opledger.cli.reading import opened, refusals, show_caveats
+from opledger.cli.terminal import err, out, show_findings, table, working
+from opledger.errors import UsageError
+from opledger.storage import layout
+from opledger.words import safe
 
 _ROWS_ON_SCREEN = 200
 
 
-def show_query(ledger: str, query: str, run: str | None, json: bool) -> int:
-    store = Store.existing(ledger)
-    runs = store.select(run)
-    with working("Reading the ledger"):
-        database = Database(History(store).read(runs), runs)
-        result = database.query(query)
-        rows = list(islice(result.rows, _ROWS_ON_SCREEN + 1))
-    if json:
-        _print_json(result, rows)
-    elif result.columns:
-        _print_table(result, rows)
-    if database.damage:
-        show_findings(err, database.damage)
+@refusals
+def show_query(
+    ledger: str,
+    query: str,
+    run: str | None,
+    verify: bool,
+    trust: Sequence[str],
+    output: str | None,
+    csv: bool,
+    json: bool,
+) -> int:
+    if csv + json + (output is not None) > 1:
+        raise UsageError("Give only one of --json, --csv and -o. A file's ending is its format.")
+    file = None if output is None else _destination(output, ledger)
+    with opened(ledger, run, verify, trust, partial=True) as source:
+        with working("Running the query"):
+            relation = source.database.query(query)
+        if relation is None and (file or csv or json):
+            raise UsageError("The query has no result to write. End it with a select.")
+        with source.database.refusing():
+            if relation is None:
+                pass
+            elif file:
+                _write(relation, file)
+            elif csv or json:
+                _print(formats.as_json(relation) if json else formats.as_csv(relation))
+            else:
+                _print_table(relation)
+        sys.stdout.flush()
+        return _conclude(source)
+
+
+def _conclude(source: Ledger) -> int:
+    show_caveats([source], "--verify does.")
+    if source.damage:
+        show_findings(err, source.damage)
         err.print("The result leaves out what is damaged.", style="bold red")
-    return int(bool(database.damage))
+    return int(bool(source.damage))
 
 
-def _print_json(result: Result, first: list[tuple[Any, ...]]) -> None:
-    seen: Counter[str] = Counter()
-    keys = []
-    for column in result.columns:
-        keys.append(f"{column}_{seen[column]}" if seen[column] else column)
-        seen[column] += 1
-    separator = "\n"
-    sys.stdout.write("[")
-    for rows in (first, result.rows):
-        for row in rows:
-            sys.stdout.write(separator + to_json(dict(zip(keys, row, strict=True))))
-            separator = ",\n"
-    sys.stdout.write("\n]\n")
+def _destination(output: str, ledger: str) -> Path:
+    file = Path(os.path.realpath(output))
+    if file.suffix.lower() not in formats.WRITERS:
+        raise UsageError(f"The name {output} must end in one of {', '.join(formats.WRITERS)}.")
+    if any(file.is_relative_to(Path(ledger, top).resolve()) for top in (layout.OPS, layout.RUNS)):
+        raise UsageError(f"{output} is among the ledger's own files, and would fail verification.")
+    if file.is_dir() or not os.access(file.parent, os.W_OK | os.X_OK):
+        raise UsageError(
+            f"Cannot write {output}. Name a file in a local folder that you can write."
+        )
+    return file
 
 
-def _print_table(result: Result, first: list[tuple[Any, ...]]) -> None:
-    rows = first[:_ROWS_ON_SCREEN] if out.is_terminal else [*first, *result.rows]
-    numbers = [
-        at
-        for at in range(len(result.columns))
-        if any(isinstance(row[at], Number) and not isinstance(row[at], bool) for row in first)
-    ]
-    table(result.columns, ([_cell(value) for value in row] for row in rows), numbers)
-    if len(rows) < len(first):
-        err.print(f"Only {len(rows)} rows are shown. Pipe the output, or use --json, for all.")
+def _write(relation: Relation, file: Path) -> None:
+    """A query that fails leaves an earlier file as it was."""
+    temporary = file.with_name(f".opledger-{secrets.token_hex(8)}")
+    try:
+        with working(f"Writing {safe(file.name)}"):
+            formats.WRITERS[file.suffix.lower()](relation, temporary)
+        temporary.replace(file)
+    finally:
+        temporary.unlink(missing_ok=True)
 
 
-def _cell(value: object) -> str:
-    if isinstance(value, list | dict | bool):
-        return to_json(value)
-    return "" if value is None else str(value)
+def _print(chunks: Iterable[str]) -> None:
+    for chunk in chunks:
+        sys.stdout.write("\n".join(map(safe, chunk.split("\n"))) if out.is_terminal else chunk)
+
+
+def _print_table(relation: Relation) -> None:
+    numbers, batches = formats.numeric(relation), formats.cells(relation)
+    if relation.columns == ["explain_key", "explain_value"]:
+        _print(plan + "\n" for _, plan in chain.from_iterable(batches))
+    elif out.is_terminal:
+        with working("Running the query"):
+            rows = list(islice(chain.from_iterable(batches), _ROWS_ON_SCREEN + 1))
+        table(relation.columns, rows[:_ROWS_ON_SCREEN], numbers)
+        if len(rows) > _ROWS_ON_SCREEN:
+            err.print(
+                f"Only {_ROWS_ON_SCREEN} rows are shown. Pipe the output, or use -o, for all."
+            )
+    else:
+        # The first batch sets the widths, so that a result of any size streams.
+        first = [list(map(safe, row)) for row in (relation.columns, *next(batches, ()))]
+        widths = [max(map(len, column)) for column in zip(*first, strict=True)]
+        line = "  ".join(f"{{:{'<>'[at in numbers]}{n}}}" for at, n in enumerate(widths))
+        rest = (map(safe, row) for row in chain.from_iterable(batches))
+        sys.stdout.writelines(line.format(*row).rstrip() + "\n" for row in chain(first, rest))

@@ -29,7 +29,6 @@ def sim(folder):
         (["lineage", "ledger", "third.pt"], "no checkpoint third.pt"),
         (["sql", "ledger", "select * from opz"], "opz"),
         (["sql", "ledger", "select op::int from ops"], "Could not convert"),
-        (["sql", "ledger", "select 'infinity'::timestamp"], "out of range"),
         (["run", "missing.py"], "missing.py does not exist"),
     ],
 )

@@ -17,6 +17,8 @@ from opledger.cli.commands.options import (
 
 app = typer.Typer()
 
+_NAMES = "A file, a saved path or RUN/NUMBER."
+
 
 @app.command()
 def verify(
@@ -41,9 +43,7 @@ def verify(
 @app.command()
 def lineage(
     ledger: Ledger = "ledger",
-    checkpoint: Annotated[
-        str | None, typer.Argument(metavar="CHECKPOINT", help="A file, a saved path or RUN/NUMBER.")
-    ] = None,
+    checkpoint: Annotated[str | None, typer.Argument(metavar="CHECKPOINT", help=_NAMES)] = None,
     run: Run = None,
     parents: Parents = None,
     trust: Trust = None,
@@ -56,13 +56,66 @@ def lineage(
 
 
 @app.command()
+def explain(
+    ledger: Annotated[
+        str, typer.Argument(metavar="[LEDGER]", help="The ledger's folder, if it is not ./ledger.")
+    ],
+    checkpoint: Annotated[str | None, typer.Argument(metavar="CHECKPOINT", help=_NAMES)] = None,
+    run: Run = None,
+    parents: Annotated[
+        list[str] | None,
+        typer.Option("--parents", metavar="LEDGER", help="Another ledger with runs behind it."),
+    ] = None,
+    top: Annotated[
+        int, typer.Option(min=1, metavar="N", help="Ops and modules to list for each part.")
+    ] = 5,
+    depth: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Add up the modules below this depth.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Split a checkpoint's FLOPs into own, inherited and left-out work, by op and module."""
+    from opledger.cli.explain import show_explanation
+
+    names = ("ledger", ledger) if checkpoint is None else (ledger, checkpoint)
+    raise typer.Exit(show_explanation(*names, run, parents or (), top, depth, json))
+
+
+@app.command()
+def diff(
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[LEDGER [LEDGER]] [A B]",
+            help="A and B are each RUN, RUN:DEVICE or DEVICE. By default, the two latest runs.",
+        ),
+    ] = None,
+    run: Run = None,
+    json: Json = False,
+) -> None:
+    """Compare two runs or two devices, and show the first op at which they part."""
+    from opledger.cli.diff import show_diff
+
+    raise typer.Exit(show_diff(words or (), run, json))
+
+
+@app.command()
 def sql(
     ledger: Ledger,
     query: Annotated[str, typer.Argument(metavar="QUERY", help="In DuckDB's dialect.")],
     run: Run = None,
+    verify: Annotated[
+        bool, typer.Option("--verify", help="Verify first, and answer only if that passes.")
+    ] = False,
+    trust: Trust = None,
+    output: Annotated[
+        str | None,
+        typer.Option("-o", "--output", metavar="FILE", help="Write .parquet, .csv or .json."),
+    ] = None,
+    csv: Annotated[bool, typer.Option("--csv", help="Write CSV to standard output.")] = False,
     json: Json = False,
 ) -> None:
-    """Query the views ops, calls, checkpoints, audits, findings, gaps and runs."""
+    """Query ops, calls, checkpoints, audits, findings, gaps, checks, robustness and runs."""
     from opledger.cli.sql import show_query
 
-    raise typer.Exit(show_query(ledger, query, run, json))
+    raise typer.Exit(show_query(ledger, query, run, verify, trust or (), output, csv, json))

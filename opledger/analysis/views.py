@@ -1,0 +1,163 @@
+"""The SQL views: those over the segments, and the tables of what the signed records say."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+from msgspec.structs import asdict
+
+from opledger.analysis.lineage import is_imported, lineages
+from opledger.analysis.robustness import results
+from opledger.audit import History, Run
+from opledger.storage.identity import spell_key
+from opledger.storage.rows import BLOCKS_PER_OP
+from opledger.storage.segment import FLOPS
+
+Row = dict[str, Any]
+_TEXT, _INT, _TIME, _BOOL = pa.string(), pa.int64(), pa.timestamp("us"), pa.bool_()
+
+QUERIES = {
+    "ops": f"""
+        select run, device, seq, time, op, category, flops, dtype, args, results, module, phase,
+            training,
+            [if(r > 0, seq * {BLOCKS_PER_OP} - r, -r) for r in reads] as inputs,
+            range(
+                seq * {BLOCKS_PER_OP} + 1,
+                seq * {BLOCKS_PER_OP} + 1 + least(writes, {BLOCKS_PER_OP})
+            ) as outputs,
+            detail, imported
+        from segments""",
+    "calls": """
+        select run, device, seq, time, op, c.stream,
+            row_number() over (partition by run, device, imported, c.stream order by seq) as number,
+            c.kind, c.dtype, c.elements, c.root, c.reduce,
+            coalesce(c.gives, false) as gives, coalesce(c.takes, false) as takes,
+            c.sends, c.receives, imported
+        from (
+            select run, device, seq, time, op, imported, from_json(detail, '{
+                "stream": "varchar", "kind": "varchar", "dtype": "varchar", "elements": "bigint",
+                "root": "integer", "reduce": "varchar", "gives": "boolean", "takes": "boolean",
+                "sends": ["bigint"], "receives": ["bigint"]}') as c
+            from segments where category = 'communication'
+        )
+        where c.stream is not null""",
+}
+
+_AUDIT = {"ok": _BOOL, "ops": _INT, "flops": FLOPS, "root": _TEXT}
+TABLES = {
+    "checkpoints": {
+        "checkpoint": _TEXT,
+        "run": _TEXT,
+        "number": _INT,
+        "path": _TEXT,
+        "time": _TIME,
+        "devices": pa.list_(_INT),
+        "digests": pa.list_(_TEXT),
+        "size": _INT,
+        "flops": FLOPS,
+        "flops_by_category": pa.map_(_TEXT, FLOPS),
+        "flops_unclaimed": FLOPS,
+        "flops_ceiling": FLOPS,
+        "at_least": _BOOL,
+        "ceiling_at_least": _BOOL,
+        "flops_declared": FLOPS,
+        "at_most": _BOOL,
+        "parents": pa.list_(_TEXT),
+    },
+    "audits": {"run": _TEXT, "number": _INT, "time": _TIME, "closing": _BOOL, **_AUDIT},
+    "findings": {
+        "run": _TEXT,
+        "code": _TEXT,
+        "message": _TEXT,
+        "devices": pa.list_(_INT),
+        "file": _TEXT,
+    },
+    "gaps": {"run": _TEXT, "code": _TEXT, "subject": _TEXT, "count": FLOPS, "message": _TEXT},
+    "checks": {"run": _TEXT, "measure": _TEXT, "count": FLOPS},
+    "robustness": {
+        "run": _TEXT,
+        "model": _TEXT,
+        "checkpoints": pa.list_(_TEXT),
+        "method": _TEXT,
+        "custom": _BOOL,
+        "radius": pa.float64(),
+        "inputs": _INT,
+        "certified": _INT,
+        "summary": _TEXT,
+        "ok": _BOOL,
+    },
+    "runs": {
+        "run": _TEXT,
+        "started": _TIME,
+        "script": _TEXT,
+        "devices": _INT,
+        "operator": _TEXT,
+        "purpose": _TEXT,
+        "closed": _BOOL,
+        **_AUDIT,
+        "verified": _BOOL,
+    },
+}
+VIEWS = (*QUERIES, *TABLES)
+
+
+def table(view: str, history: History, names: Sequence[str], verified: bool) -> pa.Table:
+    rows = [
+        row | {"imported": is_imported(history, row["run"])}
+        for row in _rows(view, history, names, verified)
+    ]
+    return pa.Table.from_pylist(rows, pa.schema(TABLES[view] | {"imported": _BOOL}))
+
+
+def _rows(view: str, history: History, names: Sequence[str], verified: bool) -> Iterable[Row]:
+    runs = [history.runs[name] for name in names if name in history.runs]
+    match view:
+        case "checkpoints":
+            return map(asdict, lineages(history, names))
+        case "audits":
+            return (row for run in runs for row in _audits(run))
+        case "findings":
+            return (asdict(finding) for name in names for finding in history.findings(name))
+        case "gaps":
+            return (
+                asdict(gap) | {"run": run.id, "message": gap.message}
+                for run in runs
+                for gap in run.gaps()
+            )
+        case "checks":
+            return (
+                {"run": run.id, "measure": measure, "count": count}
+                for run in runs
+                for verdict in run.verdicts[-1:]
+                for measure, count in verdict.conclusion.checks.items()
+            )
+        case "robustness":
+            return (asdict(result) for result in results(history) if result.run in names)
+    return (_run(history, run) | {"verified": verified} for run in runs)
+
+
+def _audits(run: Run) -> Iterator[Row]:
+    for verdict in run.verdicts:
+        yield {
+            "run": run.id,
+            "number": verdict.number,
+            "time": verdict.time,
+            "closing": verdict.closing,
+            "ok": verdict.ok,
+            "ops": verdict.conclusion.ops,
+            "flops": verdict.conclusion.flops.total,
+            "root": verdict.root.hex(),
+        }
+
+
+def _run(history: History, run: Run) -> Row:
+    return [{}, *_audits(run)][-1] | {
+        "run": run.id,
+        "started": run.opening.time,
+        "script": run.opening.script,
+        "purpose": run.opening.purpose.value,
+        "devices": len(run.opening.devices),
+        "operator": spell_key(run.opening.operator),
+        "closed": run.closed,
+        "ok": not history.findings(run.id),
+    }
