@@ -45,6 +45,17 @@ _GAPS = {
     "no-utilisation": "{subject} reported no SM utilisation{times}.",
     "other-code": "The prover on {subject} reports other code than the challenger's{times}.",
     "unmeasured-link": "A network link was not measured{times}: {subject}.",
+    "unsampled": "{subject} was not spot-checked{times}.",
+    "unscanned-kernel": "The kernel {subject} has no PTX to search for matrix instructions{times}.",
+    "absent-device": "An audit could not reach {subject}{times}, and read the stored log in its "
+    "place, with no proof of work.",
+    "imported": "This run was imported from {subject}. Its seals prove nothing about the time "
+    "before the import, and its devices made no proof of work and no spot check.",
+    "uncompared-call": "The files do not hold the partners of a {subject} call{times}, so it is "
+    "not compared.",
+    "unkept-sample": "A sample could not be written to its folder{times}.",
+    "missing-sample": "{count:,} of the samples are not in the folder, so only their devices "
+    "attest to those outcomes.",
     "after-root": "The root does not cover {subject}, which only its signatures vouch for.",
 }
 GAP_CODES = tuple(_GAPS)

@@ -48,7 +48,7 @@ def read_settings(
     ledger: StrPath,
 ) -> Settings:
     folder = None if samples is None else Path(samples).resolve()
-    if folder and folder.is_relative_to(Path(ledger).resolve()):
+    if folder and "://" not in str(ledger) and folder.is_relative_to(Path(ledger).resolve()):
         raise UsageError(
             f"The samples hold your data, and {samples} is inside the ledger, which never does. "
             "Choose another folder."

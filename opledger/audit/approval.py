@@ -47,4 +47,6 @@ def rule_on(policy: Policy, planned: Graph | Declaration) -> Ruling:
     if isinstance(planned, Declaration) and any(rules.values()):
         keys = ", ".join(key for key, is_set in rules.items() if is_set)
         unchecked.append(f"{keys}, for work under a budget, whose ops are not declared.")
+    if policy.allowed_kernels is not None:
+        unchecked.append("allowed_kernels, as nothing is compiled before a run.")
     return Ruling(findings, unchecked)

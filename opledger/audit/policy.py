@@ -51,6 +51,7 @@ class Enforcer:
         found = [
             *self._limits(conclusion),
             *self._uses(),
+            *self._kernels(),
             *self._parents(loads),
             *self._gaps(conclusion, closing),
         ]
@@ -79,6 +80,20 @@ class Enforcer:
                 code, problem = _OFFENCES[kind]
                 message = f"{problem.format(name)}, on {name_ranks(ranks)}"
                 yield name * (kind != "phase"), Finding(code, message, tuple(ranks))
+
+    def _kernels(self) -> Iterator[tuple[str, Finding]]:
+        if self._policy.allowed_kernels is None:
+            return
+        allowed = frozenset(self._policy.allowed_kernels)
+        outside = self._devices.ask(Device.inspect, "kernels", "outside", allowed)
+        for kernel, ranks in sorted(outside.items(), key=repr):
+            what = (
+                f"The kernel {kernel.name} from {kernel.loader}, with the digest {kernel.digest},"
+                if kernel.digest
+                else f"Whatever {kernel.loader} loaded before the recording began is unknown, and"
+            )
+            message = f"{what} is not allowed, on {name_ranks(ranks)}"
+            yield kernel.digest or kernel.loader, Finding("policy-kernel", message, tuple(ranks))
 
     def _parents(
         self, loads: Sequence[tuple[Load, list[Checkpoint]]]

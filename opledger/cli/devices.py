@@ -3,8 +3,7 @@
 from opledger.attest import DeviceInfo, Inventory, take_inventory
 from opledger.attest.inventory import Host
 from opledger.cli.terminal import out, plural, print_json, say, table
-
-UNKNOWN = "-"
+from opledger.words import UNKNOWN, rate, size
 
 
 def show_devices(json: bool) -> None:
@@ -22,21 +21,6 @@ def show_devices(json: bool) -> None:
 def host_line(host: Host) -> str:
     parts = host.cpu, plural(host.cores, "core"), size(host.memory_bytes), host.system
     return f"{host.name} ({', '.join(parts)})"
-
-
-def size(count: int | None) -> str:
-    if count is None:
-        return UNKNOWN
-    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"
-
-
-def rate(bytes_per_second: float | None) -> str:
-    return UNKNOWN if bytes_per_second is None else f"{figure(bytes_per_second / 1e9)} GB/s"
-
-
-def figure(value: float) -> str:
-    """Three significant digits at least, and never an exponent for a large number."""
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
 def _show_gpus(inventory: Inventory) -> None:

@@ -1,7 +1,6 @@
 """Printing. Users' text stays text, and output is plain when it is not going to a terminal."""
 
 import contextlib
-import re
 import sys
 from collections.abc import Iterable, Sequence
 from itertools import groupby
@@ -15,18 +14,15 @@ from rich.table import Table
 from rich.text import Text
 
 from opledger.findings import Finding, Gap
+from opledger.words import flops as flops
+from opledger.words import plural as plural
+from opledger.words import safe as safe
 
 out = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
 err = Console(highlight=False, markup=False, emoji=False, soft_wrap=True, stderr=True)
 
-_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _GAPS_OF_A_KIND = 5
 _json = msgspec.json.Encoder(decimal_format="number", enc_hook=str)
-
-
-def safe(value: object) -> str:
-    """Text that cannot move the cursor, start a line or reverse the direction of writing."""
-    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), str(value))
 
 
 def say(console: Console, label: str, style: str, message: str = "") -> None:
@@ -48,15 +44,6 @@ def to_json(value: Any) -> str:
 
 def print_json(value: Any) -> None:
     sys.stdout.write(msgspec.json.format(to_json(value)) + "\n")
-
-
-def flops(value: int) -> str:
-    """Exact while that is easy to read. JSON always is."""
-    return f"{value:,}" if value < 10**15 else f"{value:.4e}"
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[str]], right: Iterable[int] = ()) -> None:

@@ -12,7 +12,9 @@ from rich.progress import Progress
 
 from opledger.audit import Report, RunState, verify
 from opledger.audit.parents import read_parents
+from opledger.audit.samples import with_samples
 from opledger.cli.attestation import attestation_json, show_devices
+from opledger.cli.checks import checks_json, show_checks, show_witness
 from opledger.cli.terminal import (
     err,
     flops,
@@ -41,20 +43,10 @@ def verify_ledger(
     parents: Sequence[str],
     address: str | None,
     json: bool,
+    samples: str | None = None,
 ) -> int:
-    if root is not None and not re.fullmatch("[0-9a-fA-F]{64}", root.strip()):
-        raise UsageError(
-            f"{root} is not a root. Give the 64 hexadecimal digits that the run printed."
-        )
     store, keys = Store.existing(ledger), trusted_keys(trust)
-    options: dict[str, Any] = {
-        "run": run,
-        "root": None if root is None else bytes.fromhex(root),
-        "policy": None if policy is None else read_policy(policy),
-        "parents": read_parents(parents, keys) if parents else None,
-    }
-    if options["policy"] and (options["policy"].audit_every or options["policy"].stop_on_violation):
-        say(err, "Not checked:", "yellow", "audit_every and stop_on_violation only steer a run.")
+    options = verify_options(keys, run, root, policy, parents)
     with ExitStack() as stack:
         if address is not None:
             from opledger.cluster.connection import connect
@@ -64,11 +56,31 @@ def verify_ledger(
 
             options["pool"] = cluster_pool()
         report = verify_with_progress(store, keys, **options)
+    if samples is not None:
+        report = with_samples(report, store, samples)
     if json:
         print_json(report_json(report))
     else:
         show_report(report, against_root=root is not None)
     return int(not report.ok)
+
+
+def verify_options(
+    keys: Set[bytes], run: str | None, root: str | None, policy: str | None, parents: Sequence[str]
+) -> dict[str, Any]:
+    if root is not None and not re.fullmatch("[0-9a-fA-F]{64}", root.strip()):
+        raise UsageError(
+            f"{root} is not a root. Give the 64 hexadecimal digits that the run printed."
+        )
+    rules = None if policy is None else read_policy(policy)
+    if rules and (rules.audit_every or rules.stop_on_violation):
+        say(err, "Not checked:", "yellow", "audit_every and stop_on_violation only steer a run.")
+    return {
+        "run": run,
+        "root": None if root is None else bytes.fromhex(root),
+        "policy": rules,
+        "parents": read_parents(parents, keys) if parents else None,
+    }
 
 
 def verify_with_progress(store: Store, keys: Set[bytes], **options: Any) -> Report:
@@ -89,6 +101,7 @@ def report_json(report: Report) -> dict[str, Any]:
         "runs": [
             {k: v for k, v in asdict(run).items() if k != "gaps"}
             | {"attestation": run.attestation and attestation_json(run.attestation)}
+            | {"checks": checks_json(run.checks, run.flops)}
             for run in report.runs
         ],
         "ignored": report.ignored,
@@ -117,10 +130,12 @@ def show_report(report: Report, against_root: bool = False) -> None:
         findings[finding.run].append(finding)
     for run in report.runs:
         own = findings.pop(run.run, [])
-        if (own or run.gaps or run.attestation) and len(report.runs) > 1:
+        if (own or run.gaps or run.attestation or run.checks) and len(report.runs) > 1:
             out.print(f"In run {run.run}:")
         if run.attestation:
             show_devices(run.attestation)
+        show_checks(run.checks, run.flops)
+        show_witness(run.checks)
         show_gaps(run.gaps)
         show_findings(out, own)
     if findings and len(report.runs) > 1:

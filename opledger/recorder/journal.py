@@ -42,6 +42,11 @@ class Journal:
         self._unknown_weights = 0
         self.outside = self.scope("", Phase.OTHER)
 
+    @property
+    def ops(self) -> int:
+        """How many have been written."""
+        return self.append(b"", 0)
+
     def onto(self, writer: Writer) -> "Journal":
         """A journal for the same device and with the same scopes, that writes elsewhere."""
         journal = Journal(writer, self.rank, self.devices)
@@ -62,6 +67,7 @@ class Journal:
         writes: int,
         detail: Detail | None = None,
         counted: Count | None = None,
+        checkable: bool = False,
     ) -> int:
         """The word that starts an op of this form."""
         counted = counted or count(form)
@@ -76,6 +82,7 @@ class Journal:
             results=_json(form.results),
             writes=min(writes, BLOCKS_PER_OP - 1),
             detail=None if detail is None else _json(msgspec.to_builtins(detail)),
+            checkable=checkable,
         )
         return self.define_site(key, site)
 

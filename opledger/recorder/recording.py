@@ -10,6 +10,7 @@ from opledger.graph.recording import find_recorder_with
 from opledger.recorder.executed import ExecutorRecorder
 from opledger.recorder.files import Files
 from opledger.recorder.journal import Journal
+from opledger.recorder.kernels import Kernels, loaders
 from opledger.recorder.memory import Memory
 from opledger.recorder.patches import Patches
 from opledger.storage.ring import Ring, RingWriter
@@ -27,12 +28,15 @@ class Recording:
         self.journal = Journal(self._writer, rank, devices)
         self.memory = Memory(self.journal)
         self.files = Files(self.journal, patches)
+        self.kernels = Kernels(self.journal)
         executor = ExecutorRecorder(self.journal, self.memory)
         find_recorder_with(lambda: executor)
         patches.callback(find_recorder_with, None)
         try:
             patches.wrap(os, "fork", self._fork)
             patches.on_import("multiprocessing.process", self._note_children)
+            if self.settings:
+                loaders.hook(self.kernels, patches)
             patches.on_import("torch", self._hook_pytorch)
         except BaseException:
             patches.close()
@@ -51,7 +55,7 @@ class Recording:
     def _hook_pytorch(self, torch: ModuleType) -> None:
         from opledger.recorder.pytorch import hook
 
-        hook(self.journal, self.memory, self.files, self._patches, self.settings)
+        hook(self.journal, self.memory, self.files, self.kernels, self._patches, self.settings)
 
     def _fork(self, fork: Callable[[], int]) -> int:
         if not sys._getframe(2).f_globals["__name__"].startswith("multiprocessing."):

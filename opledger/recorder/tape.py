@@ -44,9 +44,8 @@ class Tape:
         """The inputs that some row reads."""
         return sorted({~block for row in self._rows for block in row[OP_HEADER:] if block < 0})
 
-    @property
-    def communicates(self) -> bool:
-        return any(isinstance(s, Site) and s.category == "communication" for s in self._sites)
+    def has(self, category: str) -> bool:
+        return any(isinstance(site, Site) and site.category == category for site in self._sites)
 
     def play(self, journal: Journal, inputs: Sequence[int], scope: int | None = None) -> int:
         """Log the rows, in their own scopes or this one, given a block for each input.

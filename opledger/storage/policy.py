@@ -34,6 +34,7 @@ class Policy(Struct, frozen=True, omit_defaults=True):
     allowed_ops: tuple[str, ...] | None = None
     allowed_dtypes: tuple[str, ...] | None = None
     allowed_parents: tuple[str, ...] | None = None
+    allowed_kernels: tuple[str, ...] | None = None
     inference_only: bool = False
     forbidden_gaps: tuple[str, ...] = ()
     stop_on_violation: bool = False
@@ -172,6 +173,13 @@ def _parents(value: Any, key: str) -> tuple[str, ...]:
     return tuple(word.lower() for word in words)
 
 
+def _kernels(value: Any, key: str) -> tuple[str, ...]:
+    digests = tuple(word.lower() for word in _words(value, key))
+    for word in (word for word in digests if not _HASH.fullmatch(word)):
+        raise ValueError(f"{key} needs a kernel's digest of 64 hex digits, and not '{word}'")
+    return digests
+
+
 _READERS: dict[str, Callable[[Any, str], Any]] = {
     "name": _text,
     "max_checkpoint_flops": whole_number,
@@ -182,6 +190,7 @@ _READERS: dict[str, Callable[[Any, str], Any]] = {
     "allowed_ops": _ops,
     "allowed_dtypes": _dtypes,
     "allowed_parents": _parents,
+    "allowed_kernels": _kernels,
     "inference_only": _switch,
     "forbidden_gaps": lambda value, key: tuple(
         _one_of(word, (*GAP_CODES, "all"), "kind of gap") for word in _words(value, key)

@@ -6,6 +6,8 @@ from typing import TypeAlias
 from msgspec import Struct
 
 from opledger.storage.digests import DigestDetail
+from opledger.storage.kernels import KernelDetail
+from opledger.storage.sampling import SamplingDetail
 
 BLOCKS_PER_OP = 100_000
 """Output `k` of op `seq`, counted from 1, is block `seq * BLOCKS_PER_OP + k`."""
@@ -132,7 +134,7 @@ class Note(Struct, frozen=True, tag="note"):
 
 
 FileEvent: TypeAlias = Save | Load | Rename | Written
-Detail: TypeAlias = Call | FileEvent | Note | DigestDetail
+Detail: TypeAlias = Call | FileEvent | Note | DigestDetail | KernelDetail | SamplingDetail
 
 
 def text(name: str) -> str:

@@ -28,7 +28,7 @@ def honest(tmp_path_factory):
 
 @pytest.fixture
 def ledger(honest, tmp_path):
-    return shutil.copytree(honest[0].store.folder, tmp_path / "ledger")
+    return shutil.copytree(honest[0].store.location, tmp_path / "ledger")
 
 
 def findings(ledger, *options):

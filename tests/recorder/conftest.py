@@ -7,6 +7,9 @@ import opledger
 from tests.commands import sql
 
 
+CHECKS = ("opledger.check", "opledger.kernel")
+
+
 class Recorded:
     """What a `with recorded() as run:` block logged."""
 
@@ -14,7 +17,7 @@ class Recorded:
         self.session = session
 
     def rows(self, where="true"):
-        query = f"from ops where run = '{self.session.run}' and ({where}) order by seq"
+        query = f"from ops where run = '{self.session.run}' and ({where}) and op not in {CHECKS} order by seq"
         return sql(self.session.ledger, query)
 
     @property
@@ -27,15 +30,15 @@ class Recorded:
 
     @property
     def gaps(self):
-        return {(gap.code, gap.subject) for gap in self.session.gaps}
+        return {(gap.code, gap.subject) for gap in self.session.gaps if gap.code != "unsampled"}
 
 
 @pytest.fixture
 def recorded(folder):
     @contextlib.contextmanager
-    def record():
+    def record(**options):
         torch.manual_seed(0)
-        with opledger.record() as session:
+        with opledger.record(**options) as session:
             yield Recorded(session)
         assert session.findings == []
 

@@ -83,7 +83,7 @@ def test_the_array_example_counts_its_training(folder):
         "elementwise": 50 * (512 + 64),
         "reduction": 0,
     }
-    assert (example["run"].ok, example["run"].gaps) == (True, [])
+    assert (example["run"].ok, [gap.code for gap in example["run"].gaps]) == (True, ["unsampled"])
 
 
 def test_views_of_an_array_share_its_blocks_byte_by_byte(recorded):

@@ -68,8 +68,11 @@ def test_a_lost_edge_that_lowers_a_lineage_shows_as_a_gap(recorded, monkeypatch,
 
 def test_the_hot_path_logs_the_same_rows_as_the_general_one(recorded, monkeypatch):
     def rows():
-        with recorded() as run:
+        with recorded(spot_check=0) as run:
             train()
+            for norm in (torch.nn.BatchNorm1d(4), torch.nn.InstanceNorm1d(4, affine=True)):
+                for training in (True, True, False):
+                    norm.train(training)(torch.ones(2, 4, 3, requires_grad=True)).sum().backward()
         return [row | {"run": None, "time": None} for row in run.rows("op <> 'opledger.save'")]
 
     quick = rows()

@@ -31,7 +31,7 @@ _LISTS = {"as_tensors": "as_tensor", "as_sym_ints": "as_sym_int", "as_floats": "
 
 
 def read(path: Path, sizes: Sizes) -> Model:
-    program = _program(path)
+    program = read_program(path)
     if (version := program["schema_version"]["major"]) != _SCHEMA:
         raise UsageError(f"{path} has export schema {version}, and opledger reads {_SCHEMA}.")
     try:
@@ -59,7 +59,7 @@ def _convert(program: Any, sizes: Sizes) -> Model:
     return builder.model(*outputs)
 
 
-def _program(path: Path) -> Any:
+def read_program(path: Path) -> Any:
     size_of(path)
     try:
         with zipfile.ZipFile(path) as archive:

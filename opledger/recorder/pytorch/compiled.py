@@ -20,7 +20,9 @@ from torch import Tensor, UntypedStorage
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from opledger.graph import Category
 from opledger.recorder.arrays import Extent
+from opledger.recorder.kernels import Kernels
 from opledger.recorder.memory import Memory
 from opledger.recorder.patches import Patches, require
 from opledger.recorder.pytorch.handlers import Handlers
@@ -37,8 +39,8 @@ _ARITHMETIC = ("_operator", "math", "torch")
 """The modules of the functions that a graph applies to numbers."""
 
 
-def hook(mode: RecordingMode, patches: Patches) -> None:
-    regions = Regions(mode)
+def hook(mode: RecordingMode, kernels: Kernels, patches: Patches) -> None:
+    regions = Regions(mode, kernels)
     keep_from_dynamo(Regions.call)
 
     def wrap_regions(config: ModuleType) -> None:
@@ -67,6 +69,8 @@ def hook(mode: RecordingMode, patches: Patches) -> None:
     def post_compile(original: Callable[..., Any], graph: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(graph, *args, **kwargs)
         report_if_unwrapped(graph)
+        if graph._original_gm is not None:
+            regions.sources[graph._original_gm] = graph.source_code
         return result
 
     def report_if_unwrapped(graph: Any) -> None:
@@ -160,8 +164,11 @@ def _is_only_an_operand(number: torch.fx.Node) -> bool:
 
 
 class Regions:
-    def __init__(self, mode: RecordingMode) -> None:
+    def __init__(self, mode: RecordingMode, kernels: Kernels) -> None:
         self._mode = mode
+        self._kernels = kernels
+        self.sources: WeakKeyDictionary[torch.fx.GraphModule, str] = WeakKeyDictionary()
+        """The code that Inductor wrote for each graph."""
         self._block_of = operator.attrgetter(mode.target.memory.mark)
         self._known: WeakKeyDictionary[Any, _Shapes] = WeakKeyDictionary()
 
@@ -225,6 +232,8 @@ class Regions:
         shapes = self._known.get(code)
         if shapes is None:
             shapes = self._known[code] = _Shapes(getattr(code, "original_gm", None), inputs)
+            if self._mode.target.sampler:
+                self._mode.target.journal.note("unsampled", "A compiled region")
         # Dynamo's guards fix everything else about a region's arguments. Sizes that vary come as
         # integers, so a region that takes only tensors can be told apart more cheaply.
         try:
@@ -274,6 +283,8 @@ class Regions:
         }
         constants = {n: extent for n, extent in sources.items() if extent and n not in reads}
         tape.finish([*constants, *reads])
+        if not tape.has(Category.TENSOR_MATH):
+            self._kernels.region_without_math(self.sources.get(graph, ""))
         passed = {
             at: places[id(v.untyped_storage())]
             for at, v in enumerate(results)
@@ -282,7 +293,13 @@ class Regions:
         given = [*reads.values(), *set(passed.values()) - set(reads.values())]
         returned = [(at, len(constants) + given.index(source)) for at, source in passed.items()]
         return _Region(
-            tape, list(constants.values()), given, returned, writes, made, tape.communicates
+            tape,
+            list(constants.values()),
+            given,
+            returned,
+            writes,
+            made,
+            tape.has(Category.COMMUNICATION),
         )
 
 

@@ -5,6 +5,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Mapping
+from types import FrameType
 from typing import Any, ClassVar
 
 import torch
@@ -20,7 +21,9 @@ from opledger.recorder.patches import Patches, require
 from opledger.recorder.pytorch import signals
 from opledger.recorder.pytorch.handlers import Handlers, unmasked
 from opledger.recorder.pytorch.ops import Handler, Target
+from opledger.recorder.pytorch.roles import name_of
 from opledger.recorder.pytorch.scopes import Scopes
+from opledger.recorder.pytorch.spot.sampler import Sampler
 from opledger.recorder.pytorch.tensors import wraps_others
 from opledger.recorder.tape import Tape, TapeMemory
 
@@ -144,6 +147,14 @@ class Mode(TorchDispatchMode):
         return Target(journal, memory, self.target.scopes, ignored), memory
 
 
+def op_in(frame: FrameType) -> str | None:
+    """The op that a call of `Mode.__torch_dispatch__` is running, unless it only wraps a kernel."""
+    func = frame.f_locals["func"]
+    if isinstance(func, OpOverload):
+        return name_of(func)
+    return None if func.name().startswith("triton_") else f"higher_order.{func.name()}"
+
+
 def not_diverted(values: Any) -> None:
     return None
 
@@ -154,9 +165,9 @@ class RecordingMode(Mode):
     _latest: ClassVar[Callable[[], "RecordingMode | None"]] = lambda: None
 
     @classmethod
-    def onto(cls, journal: Journal, memory: Memory) -> "RecordingMode":
+    def onto(cls, journal: Journal, memory: Memory, sampler: Sampler | None) -> "RecordingMode":
         """Threads keep the mode of the recording that started them, so that one is used again."""
-        target, mode = Target(journal, memory, Scopes(journal)), cls._latest()
+        target, mode = Target(journal, memory, Scopes(journal), sampler=sampler), cls._latest()
         if mode is None or mode.is_on:
             cls._latest = weakref.ref(mode := cls(target))
         else:

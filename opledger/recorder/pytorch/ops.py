@@ -13,6 +13,7 @@ from opledger.recorder.journal import Journal
 from opledger.recorder.memory import Foreign, Memory
 from opledger.recorder.pytorch.roles import Roles
 from opledger.recorder.pytorch.scopes import Scopes
+from opledger.recorder.pytorch.spot.sampler import WINDOW, Sampler, Weighted
 from opledger.recorder.pytorch.tensors import outline, tensor_argument, tensors_in
 from opledger.storage.rows import BLOCKS_PER_OP
 
@@ -27,6 +28,10 @@ class Target:
     memory: Memory
     scopes: Scopes
     ignored: type | None = FakeTensor
+    sampler: Sampler | None = None
+
+    def sampler_for(self, roles: Roles) -> Sampler | None:
+        return self.sampler if Sampler.covers(roles) else None
 
 
 def form_of(roles: Roles, values: Sequence[Any], results: Sequence[Tensor]) -> Form:
@@ -40,7 +45,7 @@ def form_of(roles: Roles, values: Sequence[Any], results: Sequence[Tensor]) -> F
 
 def logged(roles: Roles, run: Callable[..., Any], target: Target) -> Handler:
     """A function that runs an op and logs it, whatever its arguments."""
-    journal, memory = target.journal, target.memory
+    journal, memory, sampler = target.journal, target.memory, target.sampler_for(roles)
     overwritten = [at for at in roles.writes if at not in roles.reads]
 
     def stays_foreign(values: Sequence[Any]) -> bool:
@@ -60,7 +65,7 @@ def logged(roles: Roles, run: Callable[..., Any], target: Target) -> Handler:
         blocks += memory.kept(tensors_in([values[at] for at in overwritten]))
         form = (
             [outline(values[at]) for at in roles.tensors],
-            [values[at] for at in roles.parameters],
+            [values[at] for at in roles.parameters] + [not values[at] for at in roles.dropout],
         )
 
         result = run(*args, **kwargs)
@@ -72,9 +77,11 @@ def logged(roles: Roles, run: Callable[..., Any], target: Target) -> Handler:
             return result  # Nothing was computed.
         fresh = [tensor for tensor in results if not any(tensor is other for other in written)]
         key = (id(roles), *form[0], *map(_hashable, form[1]), outline(results), len(written))
-        site = journal.sites.get(key) or journal.define(
-            key, form_of(roles, values, results), len(fresh) + len(written)
-        )
+        site = journal.sites.get(key)
+        if site is None and sampler:
+            site = sampler.define(key, roles, form_of(roles, values, results), values, result)
+        elif site is None:
+            site = journal.define(key, form_of(roles, values, results), len(fresh) + len(written))
         needs_grad = any(
             tensor.requires_grad for at in roles.reads for tensor in tensors_in(values[at])
         )
@@ -91,6 +98,11 @@ def logged(roles: Roles, run: Callable[..., Any], target: Target) -> Handler:
                 memory.claim(tensor, block)
             if is_foreign and not scope & 1:  # Training makes activations and gradients.
                 memory.taint(tensor)
+        if sampler and isinstance(site, Weighted):
+            seq = base // BLOCKS_PER_OP
+            sampler.total += site.flops
+            if seq >= sampler.end or site.weight > sampler.bars[seq % WINDOW]:
+                sampler.look(seq, site, roles, values, result)
         return result
 
     return handle

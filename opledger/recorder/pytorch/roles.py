@@ -100,6 +100,8 @@ class Roles:
     reads: tuple[int, ...]
     writes: tuple[int, ...]
     parameters: tuple[int, ...]
+    dropout: tuple[int, ...]
+    """Those that make a result random unless they are 0."""
     training: int | None
     """The argument without which nothing is written, if there is one."""
     fills_result: bool
@@ -166,6 +168,7 @@ def roles_of(func: OpOverload) -> Roles:
             for at, argument in enumerate(arguments)
             if argument.name in PARAMETERS and _is_discrete(str(argument.type))
         ),
+        dropout=tuple(at for at, name in enumerate(names) if name == "dropout_p"),
         training=names.index("training") if op in _ONLY_IN_TRAINING else None,
         fills_result=func.namespace != "aten",
         is_pure_or_in_place=not (outs or hidden)

@@ -13,13 +13,14 @@ from torch import Tensor, strided
 
 from opledger.recorder.pytorch.ops import Handler, Target, form_of
 from opledger.recorder.pytorch.roles import Roles
+from opledger.recorder.pytorch.spot.sampler import WINDOW
 from opledger.recorder.pytorch.tensors import outline, tensors_in
 from opledger.storage.ring import OP_HEADER, PACK
 from opledger.storage.rows import BLOCKS_PER_OP
 
 _TEMPLATE = """
 def handle(args, kwargs):
-    values = {values}
+    values = {values}{guard}
     blocks = ()
     needs_grad = False
     try:
@@ -29,10 +30,10 @@ def handle(args, kwargs):
     key = (IDENTITY, {key})
     result = run(*args, **kwargs)
 {results}
-    site = sites.get(key) or define(key, values, result)
+    site = sites.get(key) or define(key, bind(args, kwargs), result)
     record = PACK[{header} + len(blocks)](site, scope_of(needs_grad), time_ns() // 1000, *blocks)
-    block = append(record) * {blocks_per_op}
-{writes}
+    block = (seq := append(record)) * {blocks_per_op}
+{writes}{sample}
     return result
 """
 
@@ -79,15 +80,35 @@ _CLAIM = """
     elif type(result) not in NUMBERS:
         claim(result, block)"""
 
+_IN_TRAINING = """
+    if not values[{at}]:
+        return general(args, kwargs)"""
+
+_PAST_RESULTS = """
+    block += len(result)"""
+
+_SAMPLE = f"""
+    sampler.total += site.flops
+    if seq >= sampler.end or site.weight > bars[seq % {WINDOW}]:
+        sampler.look(seq, site, roles, bind(args, kwargs), result)"""
+
 
 def shortcut(roles: Roles, run: Callable[..., Any], target: Target, general: Handler) -> Handler:
-    """A quicker handler, for an op that either returns new tensors or updates its arguments."""
-    if roles.training is not None or not roles.is_pure_or_in_place:
+    """A quicker handler, for an op that either returns new tensors or updates its arguments, or
+    that in training does both."""
+    does_both = roles.training is not None
+    if not (set(roles.writes) <= set(roles.reads) if does_both else roles.is_pure_or_in_place):
         return general
+    returns = does_both or not roles.writes
     journal, memory, mark = target.journal, target.memory, target.memory.mark
 
+    sampler = target.sampler_for(roles)
+
     def define(key: tuple[Any, ...], values: Sequence[Any], result: Any) -> int:
-        outputs = tensors_in([values[at] for at in roles.writes] if roles.writes else result)
+        if sampler:
+            form = form_of(roles, values, tensors_in(result))
+            return sampler.define(key, roles, form, values, result)
+        outputs = tensors_in([result if returns else None, [values[at] for at in roles.writes]])
         return journal.define(
             key, form_of(roles, values, tensors_in(result) or outputs), len(outputs)
         )
@@ -109,7 +130,7 @@ def shortcut(roles: Roles, run: Callable[..., Any], target: Target, general: Han
     def spell(template: str, numbers: Sequence[int]) -> str:
         return "".join(template.format(at=at, mark=mark) for at in numbers)
 
-    last = max((*roles.tensors, *roles.parameters), default=-1)
+    last = max((*roles.tensors, *roles.parameters, *roles.dropout), default=-1)
     bound = "args + DEFAULTS[len(args):]" if last < roles.positional else "bind(args, kwargs)"
     source = _TEMPLATE.format(
         values=f"args if len(args) > {last} else {bound}",
@@ -127,9 +148,14 @@ def shortcut(roles: Roles, run: Callable[..., Any], target: Target, general: Han
         + spell(
             "tuple(values[{at}]) if type(values[{at}]) is list else values[{at}], ",
             roles.parameters,
-        ),
-        results="" if roles.writes else _RESULTS,
-        writes=spell(_WRITE, roles.writes) if roles.writes else spell(_CLAIM, [0]),
+        )
+        + spell("not values[{at}], ", roles.dropout),
+        sample=_SAMPLE if sampler else "",
+        guard=spell(_IN_TRAINING, [] if roles.training is None else [roles.training]),
+        results=_RESULTS * returns,
+        writes=spell(_CLAIM, [0]) * returns
+        + _PAST_RESULTS * does_both
+        + spell(_WRITE, roles.writes),
         header=OP_HEADER,
         blocks_per_op=BLOCKS_PER_OP,
     )
@@ -150,6 +176,9 @@ def shortcut(roles: Roles, run: Callable[..., Any], target: Target, general: Han
         "define": define,
         "is_nothing": is_nothing,
         "claim": claim,
+        "roles": roles,
+        "sampler": sampler,
+        "bars": sampler and sampler.bars,
     }
     exec(compile(source, f"<opledger: {roles.op}>", "exec"), names)
     handler: Handler = names["handle"]

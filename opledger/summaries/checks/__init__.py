@@ -7,8 +7,12 @@ inspectors of all devices, whose answers merge. Adding a check is one entry in `
 from collections.abc import Callable
 
 from opledger.storage.records import Opening
+from opledger.summaries.checks import kernels, samples
 from opledger.summaries.checks.halves import Context, Inspector, Judge, Outcome
 
-CHECKS: dict[str, tuple[Callable[[Context], Inspector], Callable[[Opening], Judge]]] = {}
+CHECKS: dict[str, tuple[Callable[[Context], Inspector], Callable[[Opening], Judge]]] = {
+    "samples": (samples.Inspector, samples.Judge),
+    "kernels": (kernels.Inspector, kernels.Judge),
+}
 
 __all__ = ["CHECKS", "Context", "Outcome"]

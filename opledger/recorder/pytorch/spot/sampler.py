@@ -1,0 +1,200 @@
+"""Choosing ops after they have been sent to the device, and logging how their samples fare.
+
+Whatever goes wrong in here, the workload goes on, and the op counts as not checked.
+"""
+
+import contextlib
+import math
+import threading
+from collections import deque
+from collections.abc import Sequence
+from random import Random
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from blake3 import blake3
+from torch import Tensor
+
+from opledger.graph import Category, Form, count
+from opledger.graph.spot import Sample, judge
+from opledger.graph.spot.precision import FORMATS
+from opledger.recorder.journal import Journal
+from opledger.recorder.patches import require
+from opledger.recorder.pytorch.roles import Roles
+from opledger.recorder.pytorch.spot import attention, convolutions, products, rows
+from opledger.recorder.pytorch.spot.cut import Cut
+from opledger.recorder.pytorch.tensors import tensors_in
+from opledger.storage.samples import digest_and_keep, excess_of
+from opledger.storage.sampling import CHECK, Pace, SpotCheck, draws
+from opledger.storage.settings import Settings
+
+PLANS = {**products.PLANS, **convolutions.PLANS, **attention.PLANS, **rows.PLANS}
+WINDOW = 1 << 12
+"""Ops whose draws are made together."""
+EARLY = 32
+"""After `n` ops the rate is at least `EARLY / n`, so that a short run is checked too."""
+_MEMORY = 0.95
+"""How much the mean FLOPs of an op remember of each earlier window."""
+_IN_FLIGHT = 256
+_no_dispatch = require(torch._C, "_DisableTorchDispatch")
+_no_function = require(torch._C, "DisableTorchFunction")
+
+
+class Weighted(int):
+    """A site that knows its FLOPs, or 0 if it cannot be checked."""
+
+    flops = 0
+    weight = 0.0
+    """Its FLOPs, but infinite until the first product of this form has been checked."""
+
+
+class _Pending(NamedTuple):
+    seq: int
+    op: str
+    cut: Cut
+    arrived: torch.cuda.Event
+
+
+class Sampler:
+    """The handlers call `look` if `seq >= end or site.weight > bars[seq % WINDOW]`, and before
+    that add the site's FLOPs to `total`."""
+
+    def __init__(self, journal: Journal, settings: Settings) -> None:
+        self._journal = journal
+        self._settings = settings
+        self._lock = threading.RLock()
+        self._pending: deque[_Pending] = deque()
+        self._pace = 0
+        self._draws = np.zeros(WINDOW)
+        self._forgotten = 0.0  # ops whose FLOPs have faded from the total
+        self.bars = [0.0] * WINDOW
+        self.end = 0
+        self.total = 0.0
+
+    @staticmethod
+    def covers(roles: Roles) -> bool:
+        """An op that writes an argument has destroyed what it would be checked against."""
+        return roles.op in PLANS and not roles.writes
+
+    def define(
+        self, key: Any, roles: Roles, form: Form, values: Sequence[Any], result: Any
+    ) -> Weighted:
+        counted, outputs = count(form), tensors_in(result)
+        tensors = [*tensors_in(values), *outputs]
+        checkable = bool(
+            counted.flops
+            and form.results[0].dtype in FORMATS
+            and (outputs[0].is_floating_point() or counted.category is Category.TENSOR_MATH)
+            and not any(isinstance(value, complex) for value in values)
+            and all(map(_is_readable, tensors))
+            and PLANS[roles.op].fits(dict(zip(roles.names, values, strict=True)))
+        )
+        site = Weighted(self._journal.define(key, form, len(outputs), None, counted, checkable))
+        site.flops = counted.flops * checkable
+        is_product = checkable and counted.category is Category.TENSOR_MATH
+        site.weight = math.inf if is_product else float(site.flops)
+        self._journal.sites[key] = site
+        return site
+
+    def look(
+        self, seq: int, site: Weighted, roles: Roles, values: Sequence[Any], result: Any
+    ) -> None:
+        with self._lock:
+            if seq >= self.end:
+                self._draw(seq)
+            is_due = site.weight > self.bars[seq % WINDOW]
+            site.weight = float(site.flops)
+            self._set_pace(seq)
+            if is_due:
+                with _no_dispatch(), _no_function(), torch.no_grad(), torch._C._DisableAutocast():
+                    self._sample(seq, roles.op, dict(zip(roles.names, values, strict=True)), result)
+
+    def close(self) -> None:
+        with self._lock, _no_dispatch(), _no_function():
+            self._collect(leave=0)
+
+    def _draw(self, seq: int) -> None:
+        first = seq - seq % WINDOW
+        self._forgotten += (self.end - self._forgotten) * (1 - _MEMORY)
+        self.total *= _MEMORY
+        self._draws = np.frombuffer(draws(self._settings.seed, first, WINDOW), "<u4") / 2**32
+        self.bars[:] = (self._draws * self._pace).tolist()
+        self.end = first + WINDOW
+
+    def _set_pace(self, seq: int) -> None:
+        rate = max(self._settings.spot_check, EARLY / (seq + 1))
+        pace = 0 if rate >= 1 else int(min(self.total / (seq + 1 - self._forgotten) / rate, 2**62))
+        if not self._pace / 1.25 <= pace <= self._pace * 1.25:
+            self._pace = pace
+            self.bars[:] = (self._draws * pace).tolist()
+            self._journal.event(CHECK, Pace(pace))
+
+    def _sample(self, seq: int, op: str, named: dict[str, Any], result: Any) -> None:
+        try:
+            cut = PLANS[op].cut(named, result, Random(self._derive(self._settings.seed, seq)))
+            device = cut.result.device
+            cut = cut._replace(operands=tuple(map(_fetch, cut.operands)), result=_fetch(cut.result))
+        except Exception:
+            self._journal.event(CHECK, SpotCheck(seq, op))
+            return
+        if device.type == "cpu":
+            self._log(seq, op, cut)
+            return
+        self._pending.append(
+            _Pending(seq, op, cut, torch.cuda.current_stream(device).record_event())
+        )
+        self._collect(leave=_IN_FLIGHT)
+
+    def _collect(self, leave: int) -> None:
+        """Judge the samples that a GPU has delivered, and wait only if too many are left."""
+        with contextlib.suppress(RuntimeError):  # The script will hear of a failed device itself.
+            while self._pending and (
+                len(self._pending) > leave or self._pending[0].arrived.query()
+            ):
+                seq, op, cut, arrived = self._pending.popleft()
+                arrived.synchronize()
+                self._log(seq, op, cut)
+
+    def _log(self, seq: int, op: str, cut: Cut) -> None:
+        settings = self._settings
+        try:
+            operands = tuple(map(_in_float64, cut.operands))
+            sample = Sample(cut.kind, cut.precision, operands, _in_float64(cut.result))
+            judged = judge(sample)
+        except Exception:
+            self._journal.event(CHECK, SpotCheck(seq, op))
+            return
+        key = self._derive(settings.secret, seq)
+        try:
+            digest = digest_and_keep(sample, key, settings.samples)
+        except OSError:
+            digest = digest_and_keep(sample, key, None)
+            self._journal.note("unkept-sample")
+        outcome = SpotCheck(
+            seq, op, judged.entries, excess_of(judged), cut.precision.operands, digest
+        )
+        self._journal.event(CHECK, outcome)
+
+    def _derive(self, key: bytes, seq: int) -> bytes:
+        return blake3(f"opledger sample {self._journal.rank} {seq}".encode(), key=key).digest()
+
+
+def _is_readable(tensor: Tensor) -> bool:
+    is_plain = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
+    return is_plain and (tensor.is_cpu or tensor.is_cuda) and not tensor.is_complex()
+
+
+def _fetch(value: Any) -> Any:
+    """From a GPU into pinned memory, in the stream's own order and without waiting."""
+    return value.detach().to("cpu", non_blocking=True) if isinstance(value, Tensor) else value
+
+
+def _in_float64(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return _numpy(value.to(torch.float64, memory_format=torch.contiguous_format, copy=True))
+    return float(value) if isinstance(value, int) else value
+
+
+_numpy = torch._C.TensorBase.numpy
+"""`Tensor.numpy` is hooked, to report data that leaves for the host."""
