@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from opledger.storage.drain import Ints
@@ -79,7 +80,7 @@ class _Stretch(NamedTuple):
 def first_parting(
     a: Iterable[Segment], b: Iterable[Segment], devices: tuple[int, int]
 ) -> Parting | None:
-    """Different ranks play different parts in a call, so only equal ranks must be wired alike."""
+    """Ranks play different parts in a call, so only equal ones must agree on that and on inputs."""
     exact = devices[0] == devices[1]
     fields = (*_FIELDS, *["inputs"] * exact)
     lefts, rights = _stretches(a, exact), _stretches(b, exact)
@@ -113,6 +114,8 @@ def _stretches(segments: Iterable[Segment], exact: bool) -> Iterator[_Stretch]:
         ]
         columns = {name: _hashes(each.words)[each.which] for name, each in _words(segment).items()}
         columns |= {"flops": segment.flops, "training": segment.training, "call": calls}
+        for name in () if exact else ("args", "results", "dtype"):
+            columns[name][calls != hash("")] = 0
         back = _back(segment, is_own, passed)
         prints = [*(columns[name] for name in _FIELDS), *([_wiring(segment, back)] * exact)]
         yield _Stretch(segment, rows, np.stack([each[rows] for each in prints]), back, exact)
@@ -130,8 +133,10 @@ def _hashes(words: Sequence[str]) -> Ints:
 def _call(detail: Detail, exact: bool) -> str:
     if not isinstance(detail, Call):
         return ""
+    if not exact:
+        return replace(detail, root=None).signature
     sizes = f", sending {list(detail.sends)} and receiving {list(detail.receives)} bytes"
-    return detail.signature + f" on {detail.stream}{sizes * bool(detail.sends)}" * exact
+    return f"{detail.signature} on {detail.stream}{sizes * bool(detail.sends)}"
 
 
 def _back(segment: Segment, is_own: NDArray[np.bool_], passed: "array[int]") -> Ints:
