@@ -1,0 +1,170 @@
+"""What the page says about a ledger that has just been verified."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from opledger.analysis.report.breakdown import by_phase
+from opledger.analysis.report.family import Family, family_tree
+from opledger.analysis.report.lateness import Lateness, lateness
+from opledger.analysis.report.limits import Limit, limits_of
+from opledger.analysis.report.tally import Tally, tally
+from opledger.analysis.report.traffic import Traffic, traffic
+from opledger.analysis.report.verdict import Basis
+from opledger.audit import History, Report, Run, RunState
+from opledger.audit.verify import RunReport
+from opledger.errors import UsageError
+from opledger.storage.imported import Imported, imported
+from opledger.storage.records import Purpose
+from opledger.storage.robustness import Robustness, robustness_of
+from opledger.storage.store import Store
+from opledger.summaries import Checkpoint
+
+DETAILED = 5
+"""Only the latest so many runs have charts."""
+
+_SOUND = (RunState.COMPLETE, RunState.FAILED, RunState.INCOMPLETE)
+
+
+class Entry(NamedTuple):
+    """A run as it was verified. `run` is None if its opening cannot be read."""
+
+    report: RunReport
+    run: Run | None
+
+    @property
+    def is_sound(self) -> bool:
+        """Whether a trusted key signed it, and nothing in it is damaged."""
+        return self.report.state in _SOUND
+
+    @property
+    def is_imported(self) -> bool:
+        return self.report.purpose is Purpose.IMPORTED
+
+    @property
+    def origin(self) -> Imported | None:
+        try:
+            return imported(self.run.opening) if self.run else None
+        except ValueError:
+            return None  # Verification has made it a finding.
+
+    @property
+    def is_timed(self) -> bool:
+        """Whether its ops bear the times at which they ran."""
+        return not self.is_imported or bool(self.origin and self.origin.timed)
+
+
+class Certified(NamedTuple):
+    """`state` is None if the result's own run is outside what was verified."""
+
+    result: Robustness
+    state: RunState | None
+
+
+class Detail(NamedTuple):
+    """A run with its ops summed up."""
+
+    entry: Entry
+    checkpoints: list[Checkpoint]
+    tally: Tally
+    phases: Counter[str]
+    limits: list[Limit]
+    lateness: Lateness
+    traffic: Traffic
+
+    @property
+    def ops(self) -> int:
+        return sum(device.ops for device in self.tally.devices)
+
+    @property
+    def flops(self) -> int:
+        return self.phases.total()
+
+    @property
+    def span(self) -> int:
+        return self.tally.span * self.entry.is_timed
+
+
+@dataclass(frozen=True)
+class Contents:
+    report: Report
+    basis: Basis
+    entries: dict[str, Entry]
+    checkpoints: dict[str, Checkpoint]
+    family: Family
+    certified: dict[str | None, list[Certified]]
+    """By checkpoint. Under None are the results about no checkpoint here."""
+    details: list[Detail]
+    undetailed: int
+
+    def is_verified(self, saved: Checkpoint) -> bool:
+        """Whether its figures were derived again, and no run here that they rest on is unsound."""
+        own = self.entries.get(saved.run)
+        if own is None or saved.signer or saved.number > own.report.checkpoints:
+            return False
+        runs = [saved.run, *saved.executed, *(s.declared for s in saved.sources.values())]
+        behind = (self.entries.get(name.partition("/")[0]) for name in runs)
+        return all(entry.is_sound for entry in behind if entry)
+
+
+def gather(store: Store, report: Report, basis: Basis) -> Contents:
+    history = History(store).read(store.runs())
+    entries = {each.run: _entry(each, history) for each in report.runs}
+    runs = [entry.run for entry in entries.values() if entry.run]
+    checkpoints = {parent.name: parent for run in runs for parent in run.inherited()}
+    checkpoints |= {saved.name: saved for run in runs for saved in history.checkpoints(run.id)}
+    certified = _certified(history, entries, list(checkpoints.values()))
+
+    with_ops = [
+        (entry, entry.run)
+        for name, entry in entries.items()
+        if entry.run and basis.run in (None, name)
+        if entry.report.purpose in (Purpose.WORKLOAD, Purpose.IMPORTED)
+    ]
+    with_ops.sort(key=lambda pair: pair[1].opening.time, reverse=True)
+    return Contents(
+        report=report,
+        basis=basis,
+        entries=entries,
+        checkpoints=checkpoints,
+        family=family_tree(list(checkpoints.values()), {name for name in certified if name}),
+        certified=certified,
+        details=[
+            detail_of(entry, history.checkpoints(run.id), tally(store, run), basis)
+            for entry, run in with_ops[:DETAILED]
+        ],
+        undetailed=len(with_ops[DETAILED:]),
+    )
+
+
+def detail_of(entry: Entry, checkpoints: list[Checkpoint], tally: Tally, basis: Basis) -> Detail:
+    phases = by_phase(tally.by)
+    executed = max(phases.total(), entry.report.flops)
+    limits = [
+        *limits_of(entry.report.policy, True, executed, checkpoints),
+        *limits_of(basis.policy, False, executed, checkpoints),
+    ]
+    late, sent = lateness(tally), traffic(tally.devices)
+    return Detail(entry, checkpoints, tally, phases, limits, late, sent)
+
+
+def _entry(report: RunReport, history: History) -> Entry:
+    """A live run may have grown since it was verified. It must not have become another."""
+    run = history.runs.get(report.run)
+    verified = run.verdicts[report.audits - 1 : report.audits] if run else []
+    if report.root and [verdict.root.hex() for verdict in verified] != [report.root]:
+        raise UsageError(f"Run {report.run} changed while it was being read. No page was written.")
+    return Entry(report, run)
+
+
+def _certified(
+    history: History, entries: dict[str, Entry], checkpoints: list[Checkpoint]
+) -> dict[str | None, list[Certified]]:
+    found: dict[str | None, list[Certified]] = {}
+    for run in history.runs.values():
+        if result := robustness_of(run.opening):
+            state = entries[run.id].report.state if run.id in entries else None
+            names: list[str | None] = [c.name for c in checkpoints if result.is_about(c.files)]
+            for name in names or ([None] if state else []):
+                found.setdefault(name, []).append(Certified(result, state))
+    return found

@@ -1,0 +1,64 @@
+"""A run's FLOPs against its policies' limits, and what of that fits on one chart."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from opledger.analysis.report.charts import Marks
+from opledger.storage.policy import Policy
+from opledger.summaries import Checkpoint
+
+REACH = 10
+"""A figure more than so many times the run's own would flatten its curve."""
+
+
+class Limit(NamedTuple):
+    """`on` is `run`, `ceiling` or `lineage`. It is `signed` into the run, or the verifier's."""
+
+    policy: str
+    signed: bool
+    on: str
+    allowed: int
+    used: int
+    at_least: bool = False
+
+    @property
+    def label(self) -> str:
+        whose = "Limit" if self.signed else "Verifier's limit"
+        return f"{whose} on {'the run' if self.on == 'run' else f'{self.on}s'}"
+
+
+def limits_of(
+    policy: Policy | None, signed: bool, executed: int, checkpoints: Sequence[Checkpoint]
+) -> Iterator[Limit]:
+    if policy and policy.max_run_flops is not None:
+        yield Limit(policy.name, signed, "run", policy.max_run_flops, executed)
+    if policy and policy.max_checkpoint_flops is not None:
+        on = policy.limit_applies_to
+        figures = [
+            (c.flops, c.at_least) if on == "lineage" else (c.ceiling, c.ceiling_at_least)
+            for c in checkpoints
+        ]
+        used, at_least = max((n for n, _ in figures), default=0), any(low for _, low in figures)
+        on = "lineage" if on == "lineage" else "ceiling"
+        yield Limit(policy.name, signed, on, policy.max_checkpoint_flops, used, at_least)
+
+
+def marks_of(checkpoints: Sequence[Checkpoint], executed: int) -> Marks:
+    """With much inherited, the marks only show how far the run itself had come."""
+    if any(c.ceiling > REACH * executed for c in checkpoints):
+        figures = {"Checkpoint saved": [c.executed.get(c.run, 0) for c in checkpoints]}
+    else:
+        figures = {
+            "Checkpoint's ceiling": [c.ceiling for c in checkpoints],
+            "Checkpoint's lineage": [c.flops for c in checkpoints],
+        }
+    return Marks([c.time for c in checkpoints], figures if checkpoints else {})
+
+
+def in_reach(limits: Sequence[Limit], marks: Marks, executed: int) -> dict[str, int]:
+    """A limit on checkpoints is drawn only with the figures that it applies to."""
+    return {
+        limit.label: limit.allowed
+        for limit in limits
+        if limit.allowed <= REACH * executed and (limit.on == "run" or len(marks.figures) != 1)
+    }
