@@ -38,6 +38,7 @@ spec:
               env:
                 # A path. Only the head has the key, and no rank runs there.
                 - {name: OPLEDGER_IDENTITY, value: /var/run/opledger/identity.pem}
+                - &spooling {name: OPLEDGER_SPOOL, value: /var/spool/opledger}
               ports:
                 - {name: gcs-server, containerPort: 6379}
                 - {name: dashboard, containerPort: 8265}
@@ -47,9 +48,12 @@ spec:
                 limits: {memory: 16Gi}
               volumeMounts:
                 - {name: identity, mountPath: /var/run/opledger, readOnly: true}
+                - &mount {name: spool, mountPath: /var/spool/opledger}
           volumes:
             - name: identity
               secret: {secretName: opledger-identity, defaultMode: 0440}
+            # Sealed files wait here through an outage, and through a restart of the container.
+            - &spool {name: spool, emptyDir: {}}
     workerGroupSpecs:
       - groupName: gpu
         replicas: 2
@@ -60,11 +64,14 @@ spec:
           spec:
             serviceAccountName: opledger
             securityContext: *pod
+            volumes: [*spool]
             tolerations:
               - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
             containers:
               - name: ray-worker
                 image: *image
+                env: [*spooling]
+                volumeMounts: [*mount]
                 securityContext: *container
                 ports:
                   - {name: metrics, containerPort: 8080}

@@ -40,7 +40,7 @@ def test_a_cluster_needs_a_token_and_only_its_head_has_the_key(file):
     assert cluster["headGroupSpec"]["rayStartParams"]["num-gpus"] == "0"
     container = head["containers"][0]
     path = f"{container['volumeMounts'][0]['mountPath']}/identity.pem"
-    assert container["env"] == [{"name": VARIABLE, "value": path}]
+    assert {"name": VARIABLE, "value": path} in container["env"]
     assert "identity" not in str(others).lower()
 
 
