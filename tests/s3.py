@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import shutil
 import socket
@@ -54,7 +55,6 @@ def seaweed():
             "ip": "127.0.0.1",
             "ip.bind": "127.0.0.1",
             "master.telemetry": "false",
-            "master.raftHashicorp": "true",
             "master.electionTimeout": "100ms",
             "master.heartbeatInterval": "50ms",
             "master.volumeSizeLimitMB": 256,
@@ -68,7 +68,9 @@ def seaweed():
         }
         command = [weed, "server", *(f"-{name}={value}" for name, value in options.items())]
         with open(f"{folder}/log", "w") as log:
-            server = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
+            # It would make seven volumes, and wait 15 seconds before the second.
+            env = os.environ | {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
+            server = subprocess.Popen(command, cwd=folder, env=env, stdout=log, stderr=log)
         try:
             _wait_for(server, ports["s3.port"], Path(folder, "log"))
             connections = psutil.Process(server.pid).net_connections()
@@ -94,7 +96,8 @@ def _wait_for(server, port, log):
         try:
             socket.create_connection(("127.0.0.1", port)).close()
             client(port).create_dir(BUCKET)
-            client(port).open_output_stream(f"{BUCKET}/ready").close()
+            with client(port).open_output_stream(f"{BUCKET}/ready") as file:
+                file.write(b"ready")
             return
         except OSError:
             assert time.monotonic() < deadline, log.read_text()

@@ -26,8 +26,8 @@ class Limits:
     """Of all the ops in a segment."""
     text_bytes: int = 32 << 20
     """Of the distinct names, forms and details in a segment."""
-    values: int = 1 << 24
-    """In a record, at any depth."""
+    values: int = 1 << 25
+    """In a record, at any depth. A verdict has about 64 for each device."""
     nesting: int = 64
     """Of arrays and maps in a record or in JSON, and of folders in a ledger."""
     entries: int = 1 << 25
