@@ -28,6 +28,7 @@ from opledger.recorder import Recording
 from opledger.storage.identity import identity
 from opledger.storage.records import Enrolled, Exit
 from opledger.storage.ring import Ring, create_ring
+from opledger.storage.settings import Settings
 from opledger.storage.store import Store
 
 TEXT = {"hidden_size": 16, "num_hidden_layers": 4, "num_attention_heads": 2, "vocab_size": 128}
@@ -98,14 +99,14 @@ def notarise(folder, ring, pipe):
     roster = [Enrolled(notary.enrol(), "cpu")]
     run = open_run(Store(folder), identity(), "benchmark", bytes(32), roster, Charter()).run
     with open(ring, "r+b") as memory:
-        notary.start(Store(folder), run, 0, Ring(memory.fileno()))
+        notary.start(Store(folder), run, 0, Ring(memory.fileno()), settings=Settings())
     pipe.send("sealing")
     notary.close(pipe.recv())
 
 
 @contextlib.contextmanager
 def recorded(folder):
-    """As under `opledger run`, with the notary in another process."""
+    """As under `opledger run`, with the notary in another process and the default checks."""
     ring, (ours, theirs) = create_ring(), multiprocessing.Pipe()
     where = f"/proc/{os.getpid()}/fd/{ring}"
     notary = multiprocessing.get_context("forkserver").Process(

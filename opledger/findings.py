@@ -53,6 +53,8 @@ _GAPS = {
     "before the import, and its devices made no proof of work and no spot check.",
     "uncompared-call": "The files do not hold the partners of a {subject} call{times}, so it is "
     "not compared.",
+    "unchecked": "{subject} could not be checked{times}.",
+    "unexplained-traffic": "{count:,} bytes {subject} are explained by no op.",
     "unkept-sample": "A sample could not be written to its folder{times}.",
     "missing-sample": "{count:,} of the samples are not in the folder, so only their devices "
     "attest to those outcomes.",

@@ -70,21 +70,7 @@ class Journal:
         checkable: bool = False,
     ) -> int:
         """The word that starts an op of this form."""
-        counted = counted or count(form)
-        if not 0 <= counted.flops < 1 << 63:
-            counted = Count(Category.OPAQUE, 0)
-        site = Site(
-            op=text(form.op),
-            category=counted.category,
-            flops=int(counted.flops),
-            dtype=_main_dtype(form),
-            args=_json(form.args),
-            results=_json(form.results),
-            writes=min(writes, BLOCKS_PER_OP - 1),
-            detail=None if detail is None else _json(msgspec.to_builtins(detail)),
-            checkable=checkable,
-        )
-        return self.define_site(key, site)
+        return self.define_site(key, site_of(form, writes, detail, counted, checkable))
 
     def define_site(self, key: Hashable, site: Site) -> int:
         number = self._writer.define(site)
@@ -129,6 +115,29 @@ class Journal:
             load = Load(None, None)
             self._unknown_weights = self.event("opledger.load", load, (), TensorSpec("uint8", (0,)))
         return self._unknown_weights
+
+
+def site_of(
+    form: Form,
+    writes: int,
+    detail: Detail | None = None,
+    counted: Count | None = None,
+    checkable: bool = False,
+) -> Site:
+    counted = counted or count(form)
+    if not 0 <= counted.flops < 1 << 63:
+        counted = Count(Category.OPAQUE, 0)
+    return Site(
+        op=text(form.op),
+        category=counted.category,
+        flops=int(counted.flops),
+        dtype=_main_dtype(form),
+        args=_json(form.args),
+        results=_json(form.results),
+        writes=min(writes, BLOCKS_PER_OP - 1),
+        detail=None if detail is None else _json(msgspec.to_builtins(detail)),
+        checkable=checkable,
+    )
 
 
 def _json(value: Any) -> str:

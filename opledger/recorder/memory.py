@@ -31,6 +31,8 @@ class Memory:
         self._journal = journal
         self.mark = sys.intern(f"_opledger_{next(_memories)}")
         """The attribute's name. Blocks from an earlier recording in this process are void here."""
+        self.awaited: set[Any] = set()
+        """Sampled messages, which are digested when first read, before anything changes them."""
 
     def read(self, arrays: Iterable[Any]) -> list[int]:
         blocks: list[int] = []

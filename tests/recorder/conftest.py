@@ -6,7 +6,6 @@ import torch
 import opledger
 from tests.commands import sql
 
-
 CHECKS = ("opledger.check", "opledger.kernel")
 
 
@@ -17,7 +16,8 @@ class Recorded:
         self.session = session
 
     def rows(self, where="true"):
-        query = f"from ops where run = '{self.session.run}' and ({where}) and op not in {CHECKS} order by seq"
+        own = f"run = '{self.session.run}' and op not in {CHECKS}"
+        query = f"from ops where {own} and ({where}) order by seq"
         return sql(self.session.ledger, query)
 
     @property

@@ -51,7 +51,9 @@ class Handlers(dict[Any, Handler]):
         if kind is not Kind.COMPOSITE and _passes_objects(func):
             self.target.journal.note("unrecorded", f"Dataflow through the objects of {roles.op}")
         handle = (
-            zipped(roles, run, self._logged) if kind is Kind.ZIPPED else self._logged(roles, run)
+            zipped(roles, run, self.target.memory, self._logged)
+            if kind is Kind.ZIPPED
+            else self._logged(roles, run)
         )
         if kind is Kind.COMPOSITE:
             return lambda args, kwargs: self._take_apart(func, handle, args, kwargs)

@@ -113,7 +113,10 @@ def _hashable(parameter: Any) -> Any:
 
 
 def zipped(
-    roles: Roles, run: Callable[..., Any], plan: Callable[[Roles, Callable[..., Any]], Handler]
+    roles: Roles,
+    run: Callable[..., Any],
+    memory: Memory,
+    plan: Callable[[Roles, Callable[..., Any]], Handler],
 ) -> Handler:
     """For an op on lists, log a row for each index, or each parameter would depend on all."""
     # The op has run by the time its rows are logged, so each row is told its part of the result.
@@ -122,6 +125,8 @@ def zipped(
     numbers = {*roles.tensors, *roles.writes}
 
     def handle(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if memory.awaited:
+            memory.read(tensors_in(args))
         values = list(roles.bind(args, kwargs))
         results = run(*args, **kwargs)
         lists = [(at, values[at]) for at in numbers if isinstance(values[at], list | tuple)]

@@ -1,0 +1,87 @@
+"""False alarms, planted faults, and what the checks cost.
+
+python -m benchmarks.checks [alarms] [faults] [cost]
+"""
+
+import collections
+import os
+import sys
+import tempfile
+from pathlib import Path
+from random import Random
+
+import torch
+import transformers
+
+import opledger
+from opledger.graph.spot import Sample, judge
+from opledger.recorder.pytorch.spot import sampler
+
+MODEL = "distilbert/distilgpt2"
+SAMPLES = 100_000
+
+
+def prose(count):
+    """Tokens of this project's own docs."""
+    text = "".join(page.read_text() for page in sorted(Path(__file__).parents[1].glob("docs/*.md")))
+    tokens = transformers.AutoTokenizer.from_pretrained(MODEL)(text, return_tensors="pt")
+    return tokens.input_ids[0, :count]
+
+
+def honest_work(dtype, tokens):
+    """A step of the trained model, and products and convolutions over 16,384 of its activations."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype)
+    batch = tokens[:64].view(2, 32)
+    model(batch, labels=batch).loss.backward()
+    block, hidden = model.transformer.h[0], model.transformer.wte(tokens).detach()
+    inputs = block.ln_2(hidden).detach()
+    weight, bias = block.mlp.c_fc.weight[:, :64], block.mlp.c_fc.bias[:64]
+    activations = block.mlp.act(torch.addmm(bias, inputs, weight)).detach()
+    for terms in (1024, 4096, 16384):
+        inputs[:terms, :128].T @ activations[:terms]
+        activations[:terms].T @ activations[:terms]
+        activations[:terms].sum(0)
+    convolution = torch.nn.Conv2d(64, 32, 3, padding=1, dtype=dtype)
+    images = activations.T.reshape(64, 16, 32, 32).transpose(0, 1).requires_grad_()
+    convolution(images).square().sum().backward()
+
+
+def alarms():
+    """Each op is sampled many times over, at other entries."""
+    tokens, dtypes = prose(16384), (torch.float32, torch.bfloat16, torch.float16)
+    assert len(tokens) == 16384
+    judged, repeats, random = collections.defaultdict(list), 1, Random(0)
+
+    def sample(self, seq, op, named, result):
+        for _ in range(repeats):
+            cut = sampler.PLANS[op].cut(named, result, random)
+            operands = tuple(map(sampler._in_float64, cut.operands))
+            found = judge(
+                Sample(cut.kind, cut.precision, operands, sampler._in_float64(cut.result))
+            )
+            judged[cut.precision.result] += [found] * bool(found.entries)
+
+    original, sampler.Sampler._sample = sampler.Sampler._sample, sample
+    while (done := sum(map(len, judged.values()))) < SAMPLES:
+        repeats = -(-(SAMPLES - done) // done) if done else 1
+        for dtype in dtypes:
+            with tempfile.TemporaryDirectory() as folder, opledger.record(folder, spot_check=1):
+                honest_work(dtype, tokens)
+    sampler.Sampler._sample = original
+    for name, found in judged.items():
+        print(
+            f"  {name:8} {sum(each.is_wrong for each in found)} false alarms (must reach 0) in "
+            f"{len(found):,} samples of {sum(each.entries for each in found):,} entries; the "
+            f"closest was at {max(each.excess for each in found):.2f} of the limit"
+        )
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    with tempfile.TemporaryDirectory() as config:
+        os.environ["XDG_CONFIG_HOME"] = config
+        for part in sys.argv[1:] or ["alarms", "faults", "cost"]:
+            print(part)
+            globals()[part]()
