@@ -1,6 +1,7 @@
 """A DuckDB database over some runs of a ledger."""
 
 import contextlib
+import re
 from collections.abc import Iterable, Iterator, Sequence
 
 import duckdb
@@ -46,8 +47,10 @@ class Database:
 
     def query(self, text: str, parameters: object = None) -> Relation | None:
         """Nothing for a statement without a result. Read a result inside `refusing`."""
+        # Making a view takes as long as a small query does. One that names none may list them.
+        self._make(set(re.findall(r"\w+", text.lower())).intersection(VIEWS) or VIEWS)
         with self.refusing():
-            return self.connection.sql(text, params=parameters)
+            return self._connection.sql(text, params=parameters)
 
     def close(self) -> None:
         self._connection.close()

@@ -41,6 +41,28 @@ QUERIES = {
             from segments where category = 'communication'
         )
         where c.stream is not null""",
+    "spot_checks": """
+        select run, device, c.seq, time, c.op, coalesce(c.entries, 0) as entries,
+            if(c.entries > 0, coalesce(c.excess, 0) = 0, null) as ok,
+            coalesce(c.excess, 0) as excess, c.operands, c.digest, imported
+        from (
+            select run, device, time, imported, from_json(detail, '{
+                "type": "varchar", "seq": "bigint", "op": "varchar", "entries": "bigint",
+                "excess": "integer", "operands": "varchar", "digest": "varchar"}') as c
+            from segments where op = 'opledger.check'
+        )
+        where c.type = 'spot-check'""",
+    "kernels": """
+        select distinct run, device, k.digest, k.name, k.loader,
+            coalesce(k.matrix, false) as matrix, imported
+        from (
+            select run, device, imported, from_json(detail, '{
+                "digest": "varchar", "name": "varchar", "loader": "varchar",
+                "matrix": "boolean"}') as k
+            from segments where op = 'opledger.kernel'
+        )
+        where k.digest <> ''
+        """,
 }
 
 _AUDIT = {"ok": _BOOL, "ops": _INT, "flops": FLOPS, "root": _TEXT}

@@ -31,13 +31,17 @@ def verify(
     policy: Policies = None,
     parents: Parents = None,
     address: Address = None,
+    samples: Annotated[
+        str | None,
+        typer.Option(metavar="DIR", help="Recompute the samples that --keep-samples kept there."),
+    ] = None,
     json: Json = False,
 ) -> None:
     """Check every seal and signature, and derive every verdict again."""
     from opledger.cli.verify import verify_ledger
 
     options = (trust or (), root, one_policy(policy), parents or (), address)
-    raise typer.Exit(verify_ledger(ledger, run, *options, json))
+    raise typer.Exit(verify_ledger(ledger, run, *options, json, samples))
 
 
 @app.command()
@@ -115,7 +119,7 @@ def sql(
     csv: Annotated[bool, typer.Option("--csv", help="Write CSV to standard output.")] = False,
     json: Json = False,
 ) -> None:
-    """Query ops, calls, checkpoints, audits, findings, gaps, checks, robustness and runs."""
+    """Query ops, calls, checkpoints, runs and the other views, which `show tables` lists."""
     from opledger.cli.sql import show_query
 
     raise typer.Exit(show_query(ledger, query, run, verify, trust or (), output, csv, json))
