@@ -5,6 +5,10 @@ class UsageError(ValueError):
     """The request cannot be carried out. The message says why and what to do."""
 
 
+class UnsizedError(UsageError):
+    """A graph has a symbolic size that was given no value."""
+
+
 class DamageError(Exception):
     """A file of a ledger is not what opledger wrote. Verification turns this into a finding."""
 

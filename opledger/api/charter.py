@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from opledger.audit import Charter
 from opledger.audit.parents import read_parents
-from opledger.errors import UsageError
+from opledger.errors import UnsizedError, UsageError
 from opledger.storage.identity import trusted_keys
 from opledger.storage.policy import duration, read_policy, share
 from opledger.storage.settings import SNAPSHOT_EVERY, SPOT_CHECK, Settings
@@ -74,9 +74,7 @@ def _declaration(path: "StrPath | Declaration") -> "Declaration":
         )
     try:
         found = load(path)
-    except UsageError as error:
-        if "--size" not in str(error):
-            raise
+    except UnsizedError as error:
         raise UsageError(
             f"{error}\nThat is an option of `opledger graph {os.fspath(path)} -o sized.graph`. "
             "Declare the file which that writes."

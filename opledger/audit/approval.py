@@ -1,5 +1,6 @@
 """A policy's ruling on a graph or a declaration, before anything has run."""
 
+from functools import partial
 from typing import NamedTuple
 
 from opledger.audit.policy import check_graph, excess, violation
@@ -23,8 +24,9 @@ def rule_on(policy: Policy, planned: Graph | Declaration) -> Ruling:
         graphs, budgets = [planned], 0
     else:
         graphs, budgets = [step.graph for step in planned.steps], planned.budgets
-    findings = list(dict.fromkeys(f for graph in graphs for f in check_graph(policy, graph)))
     profiles = [profile(graph) for graph in graphs]
+    each_graph = map(partial(check_graph, policy), graphs, profiles)
+    findings = list(dict.fromkeys(finding for found in each_graph for finding in found))
 
     most = max(each.flops for each in profiles)
     limits = {"run": policy.max_run_flops, "checkpoint": policy.max_checkpoint_flops}

@@ -15,6 +15,7 @@ from opledger.summaries import Checkpoint, Device, Devices
 
 if TYPE_CHECKING:
     from opledger.graph.dag import Graph
+    from opledger.graph.profile import Profile
 
 _OFFENCES = {
     "op": ("policy-op", "The op {} is not allowed"),
@@ -120,11 +121,9 @@ class Enforcer:
                 yield f"{gap.code} {gap.subject}", _forbidden(gap)
 
 
-def check_graph(policy: Policy, graph: "Graph") -> list[Finding]:
+def check_graph(policy: Policy, graph: "Graph", costs: "Profile") -> list[Finding]:
     """What one run of a graph on one device would violate."""
-    from opledger.graph.profile import profile
-
-    costs, dtypes = profile(graph), set()
+    dtypes: set[str] = set()
     for node in graph.nodes:
         specs = [*tensors(tuple(node.args.values())), *node.results]
         is_math = count(node.form).category is Category.TENSOR_MATH

@@ -182,7 +182,7 @@ class _Reader:
         except _REFUSALS as error:
             raise UsageError(f"Node {name!r} ({op}) is wrong: {error}") from error
         except UsageError as error:
-            raise UsageError(
+            raise type(error)(
                 f"Node {name!r} ({op}) has a result whose shape cannot be inferred. {error}"
             ) from error
         if standard and self._fold(node, results):

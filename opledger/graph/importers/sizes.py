@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-from opledger.errors import UsageError
+from opledger.errors import UnsizedError, UsageError
 
 _LIMIT = 1 << 63
 _MAX_EXPRESSION = 10_000
@@ -90,7 +90,7 @@ class Sizes:
                 )
         self._used.update(values)
         if not values:
-            raise UsageError(
+            raise UnsizedError(
                 f"The size {self._describe(symbol)} is symbolic. Give it: --size {symbol}=N."
             )
         if len(set(values.values())) > 1:

@@ -1,6 +1,6 @@
 """Work that reaches a GPU without passing the dispatcher: CUDA graphs and Triton launches.
 
-Nothing here, or elsewhere in the recorder, reads a tensor's values or waits for a device.
+Nothing here reads a tensor's values or waits for a device.
 """
 
 import weakref

@@ -143,6 +143,7 @@ class Coverage(NamedTuple):
         share, chance = (int(x * 1000) / 1000 for x in (self.share, min(self.chance, 0.999)))
         return (
             f"{self.checks:,} ops were recomputed, and {share:.1%} of the FLOPs could be sampled. "
-            f"A device that gets 1 in {1 / FAULTY:.0f} of those ops wrong had a {chance:.1%} "
-            "chance of being caught. That is about faults, and not about a dishonest host."
+            f"A device that gets 1 in {1 / FAULTY:.0f} of those ops wrong would have been "
+            f"caught with a chance of {chance:.1%}. That is about faults, and not about a "
+            "dishonest host."
         )
