@@ -13,12 +13,14 @@ from opledger.audit.policy import Enforcer
 from opledger.audit.verdict import Conclusion, Occasion, Verdict
 from opledger.findings import Finding, Gap
 from opledger.storage.policy import Policy
+from opledger.storage.imported import imported
 from opledger.storage.records import Head, Opening, Purpose, roster_root, unpack
 from opledger.storage.rows import Load
 from opledger.storage.streams import name_ranks
 from opledger.summaries import ByRank, Checkpoint, Checkpoints, Device, Devices, Find, Matcher
 from opledger.summaries.checkpoint import by_digest
 from opledger.summaries.checks import CHECKS
+from opledger.summaries.imported import import_findings, import_gaps
 
 Spread: TypeAlias = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]
 """A `map` over one item for each device, which may use other processes."""
@@ -55,6 +57,8 @@ class Auditor:
         # The devices that may have run more than their logs show.
         lost = BitMap(r for r in (range(len(heads)) if closing else absent) if not heads[r].exit)
         waits = self._matcher.wait(heads, until, occasion.patience, lost)
+        if files := imported(self._opening):
+            waits = import_findings(files, findings, waits)
         findings += [finding for finding in waits if finding.code != "waiting"]
         findings += [cut.diverged[rank] for rank in sorted(cut.diverged)]
         progress = self._checkpoints.advance(
@@ -75,7 +79,9 @@ class Auditor:
             findings += outcome.findings
             gaps += outcome.gaps
             figures |= outcome.figures
-        if not occasion.challenged:
+        if files:
+            gaps += import_gaps(files)
+        elif not occasion.challenged:
             if closing or not self.shares_gpus:
                 raise ValueError("it made no challenge, and nothing excuses that")
             gaps["no-challenge", ""] = 1
@@ -83,7 +89,7 @@ class Auditor:
             message = f"The audit could not reach {name_ranks(absent)}, and covers only what "
             findings.append(Finding("unreachable", f"{message}is stored.", absent))
             gaps["absent-device", name_ranks(absent)] = 1
-        if closing:
+        if closing and not files:
             findings += _unfinished(heads)
             if self._opening.purpose is Purpose.WORKLOAD:
                 gaps += {("nothing-recorded", ""): cut.empty}

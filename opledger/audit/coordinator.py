@@ -16,7 +16,7 @@ from opledger.audit.verdict import Occasion, Verdict, audit_root, lasting
 from opledger.audit.witness import with_stand_ins
 from opledger.errors import DamageError
 from opledger.storage import layout
-from opledger.storage.records import digest, public_key, sign
+from opledger.storage.records import Purpose, digest, public_key, sign
 from opledger.storage.store import Store
 from opledger.summaries import Checkpoint, Devices
 from opledger.summaries.checkpoint import by_digest
@@ -86,6 +86,7 @@ class Coordinator:
         allowed = PROOF_SHARE * (self._clock() - self._started)
         affordable = self._proving + self._longest <= allowed
         challenged = until is None or affordable or not self._auditor.shares_gpus
+        challenged &= self._opening.purpose is not Purpose.IMPORTED  # Its devices are not here.
         occasion = Occasion(until, patience, challenged, self._absent)
 
         self._history_is_current = False
