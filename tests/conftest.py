@@ -10,6 +10,7 @@ def private_environment(tmp_path_factory):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         patch.setenv("GLOO_SOCKET_IFNAME", "lo")
         patch.setenv("HF_HUB_OFFLINE", "1")
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")

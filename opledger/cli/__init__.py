@@ -14,6 +14,7 @@ from opledger.cli.commands import (
     ledgers,
     reports,
     runs,
+    spools,
     traces,
 )
 from opledger.errors import UsageError
@@ -26,7 +27,18 @@ app = typer.Typer(
     rich_markup_mode="rich" if sys.stdout.isatty() else None,
 )
 
-for commands in (runs, ledgers, reports, traces, certificates, keys, devices, graphs, certifiers):
+for commands in (
+    runs,
+    ledgers,
+    spools,
+    reports,
+    traces,
+    certificates,
+    keys,
+    devices,
+    graphs,
+    certifiers,
+):
     app.add_typer(commands.app)
 
 
