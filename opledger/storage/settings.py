@@ -4,7 +4,7 @@ import secrets
 
 from msgspec import Struct, field
 
-SPOT_CHECK = 0.001
+SPOT_CHECK = 0.0005
 SNAPSHOT_EVERY = 600.0
 
 

@@ -160,6 +160,14 @@ def test_one_wild_entry_is_enough(value):
     assert judge(Sample("product", Precision("bfloat16", "float32"), (a, a), result)).is_wrong
 
 
+def test_scalars_that_are_rounded_before_they_are_used_raise_no_alarm(folder):
+    with opledger.record(spot_check=1) as session:
+        1.7 ** torch.linspace(20, 60, 64, dtype=torch.bfloat16)
+        x = torch.linspace(1000, 2000, 64).half()
+        torch.mul(1e-7, x), torch.tensor(1e-7) * x, x * 1e-7, x / 1e5, torch.div(1e5, x)
+    assert session.ok
+
+
 def test_overflow_and_values_that_are_no_numbers_count_as_not_checked(folder):
     with opledger.record() as session:
         torch.full((4, 4), 300.0).half() @ torch.full((4, 4), 300.0).half()

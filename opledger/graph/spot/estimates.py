@@ -1,5 +1,6 @@
 """What each kind of sample should come to. Each function takes a precision and the operands."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -15,18 +16,29 @@ _FUNCTION = 32
 
 
 def product(
-    precision: Precision, a: Array, b: Array, added: Any = 0, alpha: Any = 1, beta: Any = 1
+    precision: Precision,
+    a: Array,
+    b: Array,
+    added: Array | None = None,
+    alpha: Any = 1,
+    beta: Any = 1,
 ) -> Estimate:
     exact, scale, peak = products(a, b, precision)
-    exact, added = alpha * exact, beta * added
-    # A factor is rounded itself, and a sum may start from what is added.
-    factors = precision.unit * (abs(exact) * (alpha != 1) + abs(added) * (1 + (beta != 1)))
-    carried = np.sqrt(a.shape[-1]) * precision.working + np.sqrt(precision.stages) * precision.unit
-    scale = abs(alpha) * scale + factors + carried * abs(added)
-    return Estimate(exact + added, scale, max(abs(alpha), 1) * peak + abs(added))
+    if alpha != 1:  # A factor is rounded itself.
+        scale = abs(alpha) * (scale + precision.unit * abs(exact))
+        exact, peak = alpha * exact, max(abs(alpha), 1) * peak
+    if added is None:
+        return Estimate(exact, scale, peak)
+    # A sum may start from what is added.
+    units = math.sqrt(precision.stages) + 1 + (beta != 1)
+    carried = math.sqrt(a.shape[-1]) * precision.working + units * precision.unit
+    size = abs(added := beta * added)
+    return Estimate(exact + added, scale + carried * size, peak + size)
 
 
-def convolution(precision: Precision, a: Array, b: Array, added: Any, largest: Array) -> Estimate:
+def convolution(
+    precision: Precision, a: Array, b: Array, added: Array | None, largest: Array
+) -> Estimate:
     """Winograd and FFT algorithms spread an error over a tile or an image, so it is relative to
     the `largest` value in each operand, wherever that is."""
     exact, scale, peak = product(precision, a, b, added)

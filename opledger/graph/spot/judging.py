@@ -41,15 +41,18 @@ def judge(sample: Sample) -> Judged:
         exact, scale, peak = KINDS[sample.kind](sample.precision, *sample.operands)
         errors = abs(sample.result - exact)
         ratios = errors / (scale + form.floor)
-        # Where a device may have overflowed on the way, only a finite result says anything.
-        is_safe = (peak < form.largest / 2) & (abs(exact) < form.largest / 2)
-        counted = np.isfinite(exact + scale) & (is_safe | np.isfinite(sample.result))
-        counted &= peak < FORMATS[sample.precision.sums].largest / 2
-        ratios = np.nan_to_num(ratios[counted], nan=math.inf, posinf=math.inf)
-        if not len(ratios):
+        counted = np.isfinite(exact + scale) & (peak < FORMATS[sample.precision.sums].largest / 2)
+        if not np.isfinite(sample.result).all():  # That says nothing if an overflow explains it.
+            counted &= np.isfinite(sample.result) | (
+                np.maximum(peak, abs(exact)) < form.largest / 2
+            )
+            ratios = np.where(np.isnan(ratios), math.inf, ratios)
+        if not len(ratios := ratios[counted]):
             return Judged(0, 0)
         worst = ratios.max() / math.sqrt(2 * (_SURPRISE + math.log(2 * len(ratios))))
         # Equal rows have equal errors, which are one piece of evidence.
-        share = _SURPRISE / len(np.unique(errors[counted]))
-        typical = np.sqrt(np.mean(ratios**2) / (1 + 2 * math.sqrt(share) + 2 * share))
+        share = _SURPRISE / len(set(errors[counted].tolist()))
+        typical = math.sqrt(
+            (ratios**2).sum() / len(ratios) / (1 + 2 * math.sqrt(share) + 2 * share)
+        )
     return Judged(len(ratios), float(max(worst, typical)))

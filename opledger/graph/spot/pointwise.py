@@ -22,10 +22,10 @@ def _sum(*terms: Any) -> Pair:
 
 
 def _pow(x: Array, exponent: Any) -> Pair:
-    """The exponent may be rounded, and the logarithm magnifies that."""
+    """A scalar may be rounded first, and each operand magnifies the rounding of the other."""
     y = np.power(x, exponent)
     is_whole = (exponent == np.round(exponent)) & (abs(exponent) <= 256)
-    return y, abs(y) * np.where(is_whole, 1, 1 + abs(np.log(abs(y))))
+    return y, abs(y) * (1 + abs(exponent) / 2 + np.where(is_whole, 0, abs(np.log(abs(y)))))
 
 
 def _gelu_backward(grad: Array, x: Array, approximate: str) -> Pair:

@@ -6,6 +6,7 @@ passes `x` scales at `2 exp(-x^2 / 2)`. A scale grows with the root of a sum's l
 worst case grows with the length itself.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +32,7 @@ FORMATS = {
     "int32": Format(0, 1e-30, 2.0**31 - 1),
 }
 _BLOCKS = 16
+_TINY = 5e-324
 
 
 class Precision(Struct, frozen=True):
@@ -63,22 +65,22 @@ class Estimate(NamedTuple):
 
 def products(a: Array, b: Array, precision: Precision, a_scale: Any = None) -> Estimate:
     """`a @ b`, in any order of summation. `a_scale` is that of errors which `a` has already."""
-    length = a.shape[-1]
+    length, stages = a.shape[-1], precision.stages
     blocks = _block_sums(a, b)
-    exact, total = blocks.sum(0), matmul(abs(a), abs(b))
-    norm = np.sqrt(matmul(a * a, b * b))
+    running = blocks.cumsum(0)
+    exact, total, norm = running[-1], abs(a) @ abs(b), np.sqrt((a * a) @ (b * b))
     # Terms of one sign can all round the same way, so as far as they are, the worst case holds.
-    drift = exact * exact / np.where(total > 0, total, 1) / 2
+    drift = exact * (exact / (total + _TINY))
     # No order of blocks has larger partial sums. The last term is for sums in interleaved lanes.
     reach = abs(blocks).sum(0) + norm + total / _BLOCKS
-    scale = precision.working * (np.sqrt(length) * reach + length * drift)
-    stored = np.hypot(abs(blocks.cumsum(0)).max(0), norm / 2) * np.sqrt(precision.stages)
-    scale += precision.unit * (np.hypot(exact, stored) + (precision.stages - 1) * drift / 2)
-    scale += FORMATS[precision.result].floor * precision.stages
+    stored = np.hypot(abs(running).max(0), norm / 2) * math.sqrt(stages)
+    scale = precision.working * math.sqrt(length) * reach + precision.unit * np.hypot(exact, stored)
+    scale += (precision.working * length / 2 + precision.unit * (stages - 1) / 4) * drift
+    scale += FORMATS[precision.result].floor * stages
     if precision.operands:
         scale += FORMATS[precision.operands].roundoff * (norm + abs(exact))
     if a_scale is not None:
-        scale += np.sqrt(matmul(a_scale * a_scale, b * b))
+        scale += np.sqrt((a_scale * a_scale) @ (b * b))
     return Estimate(exact, scale, total)
 
 
@@ -88,5 +90,6 @@ def _block_sums(a: Array, b: Array) -> Array:
     whole = count * size
     left = a[:, :whole].reshape(len(a), count, size).swapaxes(0, 1)
     sums = matmul(left, b[:whole].reshape(count, size, b.shape[-1]))
-    sums[-1] += matmul(a[:, whole:], b[whole:])
+    if whole < len(b):
+        sums[-1] += matmul(a[:, whole:], b[whole:])
     return sums

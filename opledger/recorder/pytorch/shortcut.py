@@ -178,7 +178,7 @@ def shortcut(roles: Roles, run: Callable[..., Any], target: Target, general: Han
         "claim": claim,
         "roles": roles,
         "sampler": sampler,
-        "bars": sampler and sampler.bars,
+        "bars": sampler.bars if sampler else None,
     }
     exec(compile(source, f"<opledger: {roles.op}>", "exec"), names)
     handler: Handler = names["handle"]

@@ -53,7 +53,7 @@ class _Convolution:
         operands = (
             filters[chosen].flatten(1),
             windows.transpose(1, 2).flatten(0, 1),
-            0 if bias is None else bias[targets][chosen, None],
+            None if bias is None else bias[targets][chosen, None],
             _largest(given[item], filters),
         )
         # Without oneDNN or cuDNN, what each tap gives is added in the result's format.
@@ -84,7 +84,7 @@ class _Convolution:
         operands = (
             a.flatten(1),
             b.flatten(0, -2),
-            0,
+            None,
             _largest(map_[:, self._channels(0)][:, rows], image[:, self._channels(1)][:, columns]),
         )
         precision = declared_precision(image, result, "conv", stages=len(image))

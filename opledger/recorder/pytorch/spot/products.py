@@ -30,7 +30,7 @@ def _product(left: str, right: str, added: str | None = None) -> Plan:
             a, b, pair = a[at], b[at], [each[at] for each in pair]
         rows, columns = (spaced(random, size, side(len(b))) for size in pair[0].shape)
         entries, *bias = (each[rows, columns] for each in pair)
-        operands = (a[rows], b[:, columns], *(bias or [0]), named.get("alpha", 1), beta)
+        operands = (a[rows], b[:, columns], *(bias or [None]), named.get("alpha", 1), beta)
         return Cut("product", precision, operands, entries)
 
     return Plan(cut, lambda named: named[left].shape[-1] <= LONGEST)

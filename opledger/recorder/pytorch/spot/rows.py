@@ -38,16 +38,18 @@ def _pointwise(op: str, named: Named, result: Tensor, random: Random) -> Cut:
     places = _grid(random, result.shape, SIDE * SIDE)
     operands = [
         value.expand(result.shape)[places] if isinstance(value, Tensor) else value
-        for name, value in named.items()
-        if name != "rounding_mode"
+        for value in named.values()
     ]
     return Cut("pointwise", precision_of(result), (op, *operands), result[places])
 
 
-def _is_plain(named: Named) -> bool:
-    """Operands of other dtypes are rounded before they are used."""
-    dtypes = {value.dtype for value in named.values() if isinstance(value, Tensor) and value.dim()}
-    return "rounding_mode" not in named and all(dtype.is_floating_point for dtype in dtypes)
+def _is_plain(op: str, named: Named) -> bool:
+    """An integer tensor, a single value of another dtype or a leading number is rounded first."""
+    tensors = [value for value in named.values() if isinstance(value, Tensor)]
+    is_mixed = len({each.dtype for each in tensors}) > 1 and not all(map(Tensor.dim, tensors))
+    leads = not isinstance(next(iter(named.values())), Tensor) and op != "aten.pow"
+    is_floating = all(map(Tensor.is_floating_point, tensors))
+    return is_floating and not (is_mixed or leads or "rounding_mode" in named)
 
 
 def _dims(named: Named) -> list[int]:
@@ -93,7 +95,7 @@ def _affine(named: Named) -> tuple[Any, ...]:
 
 
 PLANS = {
-    **{op: Plan(partial(_pointwise, op), _is_plain) for op in POINTWISE},
+    **{op: Plan(partial(_pointwise, op), partial(_is_plain, op)) for op in POINTWISE},
     "aten.sum": _along("total", lambda named: (1,)),
     "aten.mean": _along("total", lambda named: (1 / _length(named),)),
     "aten.amax": _along("extreme", lambda named: (1,)),

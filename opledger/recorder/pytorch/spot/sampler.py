@@ -32,8 +32,8 @@ from opledger.storage.settings import Settings
 PLANS = {**products.PLANS, **convolutions.PLANS, **attention.PLANS, **rows.PLANS}
 WINDOW = 1 << 12
 """Ops whose draws are made together."""
-EARLY = 32
-"""After `n` ops the rate is at least `EARLY / n`, so that a short run is checked too."""
+EARLY = 100
+"""After `n` ops the rate is at least `(EARLY / n) ** 1.5`, so that a short run is checked too."""
 _MEMORY = 0.95
 """How much the mean FLOPs of an op remember of each earlier window."""
 _IN_FLIGHT = 256
@@ -68,7 +68,8 @@ class Sampler:
         self._pace = 0
         self._draws = np.zeros(WINDOW)
         self._forgotten = 0.0  # ops whose FLOPs have faded from the total
-        self.bars = [0.0] * WINDOW
+        self._bars = np.zeros(WINDOW)
+        self.bars = self._bars.data
         self.end = 0
         self.total = 0.0
 
@@ -119,15 +120,15 @@ class Sampler:
         self._forgotten += (self.end - self._forgotten) * (1 - _MEMORY)
         self.total *= _MEMORY
         self._draws = np.frombuffer(draws(self._settings.seed, first, WINDOW), "<u4") / 2**32
-        self.bars[:] = (self._draws * self._pace).tolist()
+        self._bars[:] = self._draws * self._pace
         self.end = first + WINDOW
 
     def _set_pace(self, seq: int) -> None:
-        rate = max(self._settings.spot_check, EARLY / (seq + 1))
+        rate = max(self._settings.spot_check, (EARLY / (seq + 1)) ** 1.5)
         pace = 0 if rate >= 1 else int(min(self.total / (seq + 1 - self._forgotten) / rate, 2**62))
         if not self._pace / 1.25 <= pace <= self._pace * 1.25:
             self._pace = pace
-            self.bars[:] = (self._draws * pace).tolist()
+            self._bars[:] = self._draws * pace
             self._journal.event(CHECK, Pace(pace))
 
     def _sample(self, seq: int, op: str, named: dict[str, Any], result: Any) -> None:
