@@ -57,7 +57,7 @@ def load(path: StrPath, sizes: Mapping[str, int] | None = None) -> Graph | Decla
     """What a file holds, by its suffix. No code from the file runs, and no other file is read."""
     if Path(path).suffix.lower() not in _OURS:
         return load_model(path, sizes).graph
-    Sizes(sizes).finish()
+    Sizes(sizes, batch).finish()
     data = read_bytes(Path(path), MAX_JSON)
     try:
         if (version := msgspec.json.decode(data, type=_Version).opledger_graph) != FORMAT:
@@ -81,7 +81,9 @@ def load_graph(path: StrPath, sizes: Mapping[str, int] | None = None) -> Graph:
     return found if isinstance(found, Graph) else found.graph
 
 
-def load_model(path: StrPath, sizes: Mapping[str, int] | None = None) -> "Model":
+def load_model(
+    path: StrPath, sizes: Mapping[str, int] | None = None, batch: int | None = None
+) -> "Model":
     """A graph in another tool's format. Only ONNX files give weights too."""
     name = _IMPORTERS.get(Path(path).suffix.lower())
     if name is None:

@@ -54,7 +54,9 @@ class _Linear(NamedTuple):
 class Sizes:
     """A size goes by its symbol, or by the place where an input has it, as in `tokens.0`."""
 
-    def __init__(self, given: Mapping[str, int] | None = None) -> None:
+    def __init__(self, given: Mapping[str, int] | None = None, batch: int | None = None) -> None:
+        """`batch` is for an input's first dimension, if that is symbolic and not given."""
+        self._batch = batch
         self._given = dict(given or {})
         self._places: dict[str, dict[str, _Linear]] = {}
         self._values: dict[str, int] = {}
@@ -89,6 +91,8 @@ class Sizes:
                     f"The size {name} is {size} for a whole number {symbol}, and cannot be {given}."
                 )
         self._used.update(values)
+        if not values and self._batch and any(place.endswith(".0") for place in ways):
+            return self._batch
         if not values:
             raise UnsizedError(
                 f"The size {self._describe(symbol)} is symbolic. Give it: --size {symbol}=N."
