@@ -12,8 +12,8 @@ from opledger.attest import SHORT, Attestation, Judgement, Transcript, check, ju
 from opledger.audit.policy import Enforcer
 from opledger.audit.verdict import Conclusion, Occasion, Verdict
 from opledger.findings import Finding, Gap
-from opledger.storage.policy import Policy
 from opledger.storage.imported import imported
+from opledger.storage.policy import Policy
 from opledger.storage.records import Head, Opening, Purpose, roster_root, unpack
 from opledger.storage.rows import Load
 from opledger.storage.streams import name_ranks

@@ -58,6 +58,9 @@ class Schedule:
         if verdict.closing:
             self._desk.take()
         self._desk.reply(verdict.number)
+        return self.violated(verdict)
+
+    def violated(self, verdict: Verdict) -> bool:
         return self.stops and any(map(is_violation, verdict.findings))
 
     def close(self) -> None:

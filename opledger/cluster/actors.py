@@ -1,35 +1,48 @@
 """The Ray actors of a run, which are thin hosts for a `Notary` or the `Coordinator`."""
 
 import os
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from opledger.attest import DeviceInfo
 from opledger.audit import Coordinator, Verdict
+from opledger.cluster.metrics import meter_device
 from opledger.cluster.relay import relayed, spread
 from opledger.errors import UsageError
 from opledger.node import Notary
-from opledger.storage.records import Enrolled
+from opledger.storage.records import Exit
 from opledger.storage.ring import Ring
 from opledger.storage.settings import Settings
 from opledger.storage.store import Store
 from opledger.summaries import Checkpoint, Errand
 
-PLACEMENT_SECONDS = 120
-_CPU_WORKER_BYTES = 512 << 20
-"""The least memory that a rank with PyTorch and its notary take together."""
+START_SECONDS = 120
+_FOR_THE_STORE = ("HOME", "AWS_", "XDG_STATE_HOME", "OPLEDGER_SPOOL")
 
 
-class NotaryActor:
-    def __init__(self) -> None:
-        self._notary = Notary()
+class News(NamedTuple):
+    wanted: int = 0
+    """The time that an audit must reach to take in the device's saves."""
+    failure: str | None = None
+    """Why its log has stopped."""
+    stuck: str | None = None
+    """Why what it has sealed does not reach the ledger."""
+    done: bool = False
+    """Whether it has sealed the script's end, and all is in the ledger."""
 
-    def enrol(self) -> tuple[list[str], bytes, bytes]:
-        gpus = [str(gpu) for gpu in ray.get_gpu_ids()]
-        return gpus, self._notary.enrol(), self._notary.commitment
+
+class _Host:
+    def __init__(self, variables: Mapping[str, str]) -> None:
+        os.environ.update(variables)
+
+
+class NotaryActor(_Host):
+    def enrol(self) -> tuple[bytes, bytes]:
+        self._notary, self._term, self._closed = Notary(), 0, False
+        return self._notary.enrol(), self._notary.commitment
 
     def start(
         self,
@@ -40,20 +53,35 @@ class NotaryActor:
         gpu: DeviceInfo | None,
         settings: Settings | None,
     ) -> None:
-        if gpu:  # Ray has put NVML's number there, which to CUDA may be another card's.
+        if gpu:  # By its UUID, as NVML's number may to CUDA be another card's.
             os.environ["CUDA_VISIBLE_DEVICES"] = gpu.uuid
+        self._store = store.spooled()
         with open(ring, "r+b") as memory:
-            self._notary.start(store, run, rank, Ring(memory.fileno()), gpu, settings)
+            self._notary.start(self._store, run, rank, Ring(memory.fileno()), gpu, settings)
+        self._meter = meter_device(run, rank, self._notary.progress)
 
-    def call(self, errand: Errand) -> Any:
-        return errand(self._notary)
+    def call(self, errand: Errand, term: int) -> Any:
+        """Run an errand of the run's `term`th coordinator."""
+        if term < self._term:  # The network may deliver it long after its sender was replaced.
+            raise UsageError("The errand is from an earlier coordinator.")
+        self._term = term
+        answer = errand(self._notary)
+        if failure := self._notary.news()[1]:
+            raise UsageError(f"A log cannot be written: {failure}")
+        return answer
+
+    @ray.method(concurrency_group="pulse")
+    def tend(self, exit: Exit | None) -> News:
+        if exit and not self._closed:
+            self._closed = True
+            self._notary.close(exit)
+        done = self._closed and not self._store.backlog
+        return News(*self._notary.news(), self._store.stuck, done)
 
 
-class CoordinatorActor:
-    def __init__(self) -> None:
-        self._coordinator = Coordinator()
-
+class CoordinatorActor(_Host):
     def enrol(self) -> bytes:
+        self._coordinator = Coordinator()
         return self._coordinator.enrol()
 
     def start(
@@ -63,102 +91,65 @@ class CoordinatorActor:
         notaries: Sequence[Any],
         machines: Sequence[str],
         parents: Sequence[Checkpoint],
-    ) -> None:
-        self._coordinator.start(store, run, relayed(notaries, machines), parents, spread)
+        mandate: bytes,
+        term: int,
+        known: int,
+    ) -> list[Verdict]:
+        """An absent notary is None. Gives the stored verdicts after the `known` ones."""
+        absent = [rank for rank, notary in enumerate(notaries) if notary is None]
+        devices = relayed(notaries, machines, term) if len(absent) < len(notaries) else None
+        stored = self._coordinator.start(store, run, devices, parents, spread, absent, mandate)
+        return stored[known:]
 
     def audit(self, until: int | None, patience: int) -> Verdict:
         return self._coordinator.audit(until, patience)
 
+    @ray.method(concurrency_group="pulse")
+    def tend(self) -> bool:
+        return True
 
-def cause(error: BaseException) -> str:
-    """What went wrong in an actor, in one line."""
+
+def here() -> str:
+    machine: str = ray.get_runtime_context().get_node_id()
+    return machine
+
+
+def pinned(kind: type, machine: str, **options: Any) -> Any:
+    """An actor class for one machine. It takes no core from Ray's books: ranks may outnumber them."""
+    there = NodeAffinitySchedulingStrategy(machine, soft=False)
+    return ray.remote(num_cpus=0, scheduling_strategy=there, **options)(kind)
+
+
+def hire(kind: type[_Host], machine: str) -> Any:
+    """On this machine it reaches the store as we do. Credentials go to no other machine."""
+    variables = {k: v for k, v in os.environ.items() if k.startswith(_FOR_THE_STORE)}
+    host = pinned(kind, machine, concurrency_groups={"pulse": 1})
+    return host.remote(variables if machine == here() else {})
+
+
+def started(calls: Sequence[Any], what: str) -> list[Any]:
+    """What the first calls of some actors give."""
+    try:
+        results: list[Any] = ray.get(list(calls), timeout=START_SECONDS)
+    except ray.exceptions.GetTimeoutError:
+        raise UsageError(
+            f"Ray did not start {what} in {START_SECONDS} seconds. "
+            "`ray status` shows whether a machine is down, or other jobs hold its GPUs."
+        ) from None
+    except ray.exceptions.RayTaskError as error:
+        raise UsageError(cause(error, whole=True)) from error
+    except ray.exceptions.RayError as error:
+        raise UsageError(
+            f"Ray could not start {what}. opledger must be installed on every machine.\n{error}"
+        ) from error
+    return results
+
+
+def cause(error: BaseException, whole: bool = False) -> str:
+    """What went wrong in an actor, by default in one line."""
     while isinstance(error, ray.exceptions.RayTaskError):
         error = error.cause
-    named = "" if isinstance(error, UsageError) else f"{type(error).__name__}: "
-    return f"{named}{error}".partition("\n")[0]
-
-
-class Placement:
-    """A coordinator, and a notary for each device, on the launcher's machine."""
-
-    def __init__(self, requested: int | None, cpu: bool) -> None:
-        node = self._machine = ray.get_runtime_context().get_node_id()
-        gpus = {n["NodeID"]: int(n["Resources"].get("GPU", 0)) for n in ray.nodes() if n["Alive"]}
-        self.on_gpus = not cpu and any(gpus.values())
-        count = _gpu_count(requested, gpus.get(node, 0)) if self.on_gpus else _cpu_count(requested)
-
-        # The actors take no core from Ray's books: a run may have more ranks than cores.
-        here = {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(node, False)}
-        notary = ray.remote(NotaryActor).options(**here, num_gpus=int(self.on_gpus))
-        notaries: list[Any] = [notary.remote() for _ in range(count)]
-        self.coordinator: Any = ray.remote(CoordinatorActor).options(**here).remote()
-        actors: list[Any] = [self.coordinator, *notaries]
-        calls = [actor.enrol.remote() for actor in actors]
-        try:
-            self.coordinator_key, *enrolled = ray.get(calls, timeout=PLACEMENT_SECONDS)
-        except ray.exceptions.GetTimeoutError:
-            raise UsageError(
-                f"Ray did not place {count} notaries in {PLACEMENT_SECONDS} seconds. "
-                "Check with `ray status` whether other jobs hold this machine's GPUs."
-            ) from None
-        except ray.exceptions.RayError as error:
-            raise UsageError(
-                f"Ray could not start opledger's actors. It must be installed there.\n{error}"
-            ) from error
-
-        order = sorted(range(count), key=lambda at: [(len(g), g) for g in enrolled[at][0]])
-        self.notaries = [notaries[at] for at in order]
-        kind = "gpu" if self.on_gpus else "cpu"
-        self.roster = [Enrolled(enrolled[at][1], kind, enrolled[at][2]) for at in order]
-        self.gpus: list[str] = [gpu for at in order for gpu in enrolled[at][0]]
-
-    def start(
-        self,
-        store: Store,
-        run: str,
-        rings: Sequence[int],
-        provers: Sequence[DeviceInfo | None],
-        parents: Sequence[Checkpoint],
-        settings: Settings | None,
-    ) -> None:
-        calls = [
-            notary.start.remote(store, run, rank, f"/proc/{os.getpid()}/fd/{ring}", gpu, settings)
-            for rank, (notary, ring, gpu) in enumerate(
-                zip(self.notaries, rings, provers, strict=True)
-            )
-        ]
-        machines = [self._machine] * len(self.notaries)
-        try:
-            ray.get(
-                [
-                    *calls,
-                    self.coordinator.start.remote(store, run, self.notaries, machines, parents),
-                ]
-            )
-        except ray.exceptions.RayError as error:
-            raise UsageError(
-                f"The notaries could not start. {cause(error)}\n"
-                "With --address, Ray must run here as the same user, and in the same container."
-            ) from error
-
-
-def _gpu_count(requested: int | None, here: int) -> int:
-    count = requested or max(here, 1)
-    free = min(here, int(ray.available_resources().get("GPU", 0)))
-    if count > free:
-        busy = f", {here - free} of them in use by other jobs" if free < here else ""
-        raise UsageError(
-            f"The run needs {count} GPUs, and this machine has {here}{busy}. "
-            "Lower -n, or pass --cpu to run on CPU workers."
-        )
-    return count
-
-
-def _cpu_count(requested: int | None) -> int:
-    most = max(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // _CPU_WORKER_BYTES, 2)
-    if (requested or 1) > most:
-        raise UsageError(
-            f"The run needs {requested} devices. With no GPU in use, this machine has memory "
-            f"for at most {most} CPU workers. Lower -n."
-        )
-    return requested or 1
+    if isinstance(error, ray.exceptions.RayActorError):
+        return "its process or its machine is gone"
+    said = str(error) if isinstance(error, UsageError) else f"{type(error).__name__}: {error}"
+    return said if whole else said.partition("\n")[0]

@@ -9,6 +9,7 @@ import contextlib
 import os
 import secrets
 import shutil
+import signal
 import site
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from opledger.errors import UsageError
+from opledger.storage.identity import without_identity
 
 _MAX_TEMP = 24
 """Characters in the temporary folder's path: a socket's holds 107, and Ray adds most of them."""
@@ -55,7 +57,7 @@ def embedded() -> Iterator[Head]:
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On any system, this keeps Ray on loopback.
     }
     environment = {
-        **os.environ,
+        **without_identity(os.environ),
         **joining,
         "HOME": str(private),
         "PYTHONUSERBASE": site.getuserbase(),
@@ -85,6 +87,8 @@ def _python_path() -> list[str]:
 
 
 def _serve() -> None:
+    # A scheduler may signal every process of a job. All that Ray starts inherits this mask.
+    signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGTERM, signal.SIGHUP))
     private = os.environ["HOME"]
     announce = os.dup(1)
     os.dup2(2, 1)

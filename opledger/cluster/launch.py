@@ -1,24 +1,33 @@
-"""A run from start to end."""
+"""A job from start to end: one run, and another for each restart."""
 
 import contextlib
 import os
 import signal
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Protocol
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
-from opledger.attest import Attestation, DeviceInfo, attest, local, take_inventory
-from opledger.audit import Charter, Schedule, Verdict, open_run
+from opledger.audit import Charter
 from opledger.cluster.connection import connect
-from opledger.cluster.workers import Workers, environments
+from opledger.cluster.environment import Rendezvous, forwarded, inherited
+from opledger.cluster.jobs import check_job, in_ray_job
+from opledger.cluster.placement import Shape, ShortageError, plan
+from opledger.cluster.workers import Script
 from opledger.errors import UsageError
+from opledger.recorder.boot import STOPS
 from opledger.storage.identity import identity
-from opledger.storage.records import Exit, roster_root
+from opledger.storage.records import Exit
 from opledger.storage.store import Store
 
-_POLL = 0.05
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+if TYPE_CHECKING:  # These import Ray, which must wait until it is configured.
+    from opledger.cluster.attempt import Attempt, Observer
+    from opledger.cluster.fleet import Fleet
+
+REJOIN = 600.0
+"""Seconds that a restart waits for machines, as under `torchrun`."""
+_STALE = 3.0
+"""Seconds for which Ray may still count the GPUs of a job that has just ended as taken."""
 
 
 @dataclass(frozen=True)
@@ -27,116 +36,171 @@ class Job:
     args: Sequence[str] = ()
     module: bool = False
     """Whether `script` names a module, as with `python -m`."""
-    devices: int | None = None
-    cpu: bool = False
+    shape: Shape = field(default_factory=Shape)
     address: str | None = None
     charter: Charter = field(default_factory=Charter)
     unproven: bool = False
     """Whether GPUs are used without a proof of work."""
     quiet: bool = False
     """Whether the script's standard output goes to standard error."""
+    master_addr: str | None = None
+    master_port: int | None = None
+    max_restarts: int = 0
+    join_timeout: float | None = None
+    """Seconds to wait for machines. By default only a restart waits."""
+    env: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """Of a job's last run."""
+
     run: str
     exits: Sequence[Exit]
     first_failure: int | None
     """The rank whose failure stopped the others."""
     stopped: bool
     """Whether the policy stopped the script, which then has not failed by itself."""
+    lost: Sequence[str] = ()
+    """The addresses of the machines that were lost."""
+    earlier: Sequence[str] = ()
+    """The runs of which it is a restart."""
 
     @property
     def failed(self) -> bool:
         return not self.stopped and any(exit.status for exit in self.exits)
 
 
-class Observer(Protocol):
-    def working(self, what: str) -> contextlib.AbstractContextManager[object]: ...
-    def started(self, run: str, devices: int, kind: str) -> None: ...
-    def audited(self, verdict: Verdict) -> None: ...
-    def problem(self, message: str) -> None: ...
+def launch(job: Job, ledger: str, observer: "Observer") -> Outcome:
+    check_job(ledger)
+    if job.address is None and in_ray_job():
+        job = replace(job, address=os.environ.get("RAY_ADDRESS", "auto"))
+    _check(job)
+    launcher = _Launcher(job, Store(ledger), observer)
+    with contextlib.ExitStack() as stack:
+        with observer.working("Starting Ray" if job.address is None else "Joining Ray"):
+            stack.enter_context(connect(job.address))
+        return launcher.run()
 
 
-def launch(job: Job, store: Store, observer: Observer) -> Outcome:
-    if not job.module and not (
-        os.path.isfile(job.script) or os.path.isfile(f"{job.script}/__main__.py")
-    ):
+def _check(job: Job) -> None:
+    if not Script(job.script, (), job.module).is_in("."):
         raise UsageError(f"The script {job.script} does not exist. To run a module, use -m.")
     if job.unproven and job.charter.policy and job.charter.policy.forbids_gap("unproven-gpu"):
         raise UsageError(
             "The policy forbids the gap unproven-gpu, and --unproven cannot loosen that."
         )
-    store.prepare()
-    key = identity()
-    environment, folder = dict(os.environ), os.getcwd()
-
-    with contextlib.ExitStack() as stack:
-        with observer.working("Starting Ray and the notaries"):
-            stack.enter_context(connect(job.address))
-            from opledger.cluster.actors import Placement
-            from opledger.cluster.watch import Watch
-
-            placement = Placement(job.devices, job.cpu)
-        kind = "gpu" if placement.on_gpus else "cpu"
-        roster = placement.coordinator_key, placement.roster
-        if placement.on_gpus or job.cpu:
-            # Each rank sees all of the run's GPUs, and its own at LOCAL_RANK, as NCCL expects.
-            environment["CUDA_VISIBLE_DEVICES"] = ",".join(placement.gpus)
-            environment["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # As Ray numbers them.
-        attestation = None
-        provers: Sequence[DeviceInfo | None] = [None] * len(placement.roster)
-        if placement.on_gpus and not job.unproven:
-            with observer.working("Challenging the GPUs"):
-                attestation, provers = _prove(placement.gpus, roster_root(*roster))
-
-        workers = stack.enter_context(contextlib.closing(Workers(len(provers))))
-        signals = stack.enter_context(_caught_signals())
-        name = os.path.basename(job.script)
-        run = open_run(store, key, name, *roster, job.charter, attestation).run
-        rings = [worker.ring for worker in workers.ranks]
-        schedule = stack.enter_context(contextlib.closing(Schedule(run, job.charter, rings)))
-        placement.start(
-            store,
-            run,
-            [w.descriptor for w in workers.ranks],
-            provers,
-            job.charter.parents,
-            job.charter.settings,
+    if job.address is None and job.shape.machines and job.shape.machines[0] > 1:
+        raise UsageError(
+            "A run on several machines needs a Ray cluster. Start one with `ray start`, and run "
+            "this command once, on any of its machines, with --address HEAD:PORT."
         )
-        observer.started(run, len(rings), kind)
-
-        target = [*["-m"] * job.module, job.script, *job.args]
-        for worker, env in zip(
-            workers.ranks, environments(environment, len(rings), run), strict=True
-        ):
-            worker.start(target, env, folder, job.quiet)
-        watch = Watch(placement, workers, schedule, observer.audited, observer.problem)
-        while (exits := workers.poll()) is None:
-            while signals:
-                workers.stop(signals.pop(0))
-            watch.step()
-            time.sleep(_POLL)
-        with observer.working("Sealing the logs and closing the run"):
-            watch.close()
-        return Outcome(run, exits, workers.first_failure, watch.stopped)
 
 
-def _prove(gpus: Sequence[str], root: bytes) -> tuple[Attestation, list[DeviceInfo | None]]:
-    """The full proof, before the workload takes the memory, and where each notary will prove."""
-    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)  # Leaving Ray restores the environment.
-    try:
-        inventory = take_inventory()
-        if len(inventory.gpus) != len(gpus):
-            absence = inventory.absence or f"the driver shows {len(inventory.gpus)}"
-            raise UsageError(f"Ray lists {len(gpus)} GPUs, which cannot be used: {absence}.")
-        with local() as endpoints:
-            attestation = attest(endpoints, root=root)
-    except UsageError as error:
-        advice = "To run without proving the GPUs, which is a gap in the verdict, pass --unproven."
-        raise UsageError(f"{error}\n{advice}") from error
-    # A card in exclusive mode admits one process, and that is the script.
-    return attestation, [None if gpu.exclusive else gpu for gpu in inventory.gpus]
+class _Launcher:
+    def __init__(self, job: Job, store: Store, observer: "Observer") -> None:
+        self._job = job
+        self._store = store
+        self._observer = observer
+        self._variables = forwarded(os.environ, job.env)
+        self._environment = inherited(os.environ, in_ray_job())
+        self._folder = os.getcwd()
+        self._shape = job.shape
+        self._earlier: dict[str, int] = {}
+        store.prepare()
+        self._key = identity()
+
+    def run(self) -> Outcome:
+        outcome, again = self._attempt()
+        while again and len(self._earlier) <= self._job.max_restarts:
+            self._observer.problem(
+                f"The script failed. Restart {len(self._earlier)} of {self._job.max_restarts}."
+            )
+            try:
+                outcome, again = self._attempt()
+            except UsageError as error:
+                self._observer.problem(f"The job cannot be restarted. {error}")
+                break
+        return outcome
+
+    def _attempt(self) -> tuple[Outcome, bool]:
+        """One run. Also gives whether a restart may follow."""
+        from opledger.cluster.attempt import POLL
+
+        job, earlier = self._job, dict(self._earlier)
+        with contextlib.ExitStack() as stack:
+            fleet, attempt, (address, port), counts = self._gather(stack)
+            signals = stack.enter_context(_caught_signals())
+            charter = replace(job.charter, earlier=earlier)
+            attempt.open(self._key, os.path.basename(job.script), charter, fleet.ranks)
+            # It stays the same through restarts, as scripts name their folders by it.
+            name = next(iter(earlier), attempt.run)
+            meeting = Rendezvous(name, address, port, counts, len(earlier), job.max_restarts)
+            fleet.start(meeting, self._variables, hide_gpus=job.shape.gpus is False)
+
+            stopped, passed = False, 0
+            while (exits := fleet.poll()) is None:
+                for number in signals[passed:]:
+                    fleet.stop(number)
+                    passed += 1
+                attempt.step()
+                if attempt.stopped and not fleet.stopping:
+                    stopped = True
+                    self._observer.problem("The policy stops the run.")
+                    fleet.stop(signal.SIGTERM)
+                time.sleep(POLL)
+            with self._observer.working("Sealing the logs and closing the run"):
+                attempt.finish()
+            self._earlier[attempt.run] = attempt.flops
+            outcome = Outcome(
+                attempt.run, exits, fleet.first_failure, stopped, fleet.lost, [*earlier]
+            )
+            return outcome, outcome.failed and not signals and not attempt.violated
+
+    def _gather(
+        self, stack: contextlib.ExitStack
+    ) -> tuple["Fleet", "Attempt", tuple[str, int], list[int]]:
+        """Machines, GPUs and notaries. A restart waits out any trouble, as it follows a fault."""
+        job, is_restart = self._job, bool(self._earlier)
+        patience = REJOIN * is_restart if job.join_timeout is None else job.join_timeout
+        patience = max(patience, _STALE * (is_restart or job.address is not None))
+        began, told = time.monotonic(), False
+        while True:
+            with contextlib.ExitStack() as tried:
+                try:
+                    gathered = self._try_to_gather(tried)
+                except UsageError as error:
+                    waited = time.monotonic() - began
+                    if waited >= patience or not (is_restart or isinstance(error, ShortageError)):
+                        raise
+                    if waited > _STALE and not told:
+                        told, cause = True, str(error).partition(". ")[0].rstrip(".")
+                        self._observer.problem(f"{cause}. Waiting for up to {patience:g} seconds.")
+                else:
+                    stack.enter_context(tried.pop_all())
+                    return gathered
+            time.sleep(0.5)
+
+    def _try_to_gather(
+        self, stack: contextlib.ExitStack
+    ) -> tuple["Fleet", "Attempt", tuple[str, int], list[int]]:
+        from opledger.cluster.attempt import Attempt
+        from opledger.cluster.fleet import Fleet, nodes
+
+        job, observer = self._job, self._observer
+        if self._earlier:
+            self._store.prepare()
+        placed = plan(self._shape, nodes(), job.master_addr)
+        fleet = Fleet(placed, self._environment, (2 if job.quiet else 1, 2), observer.problem)
+        stack.callback(fleet.close)
+        seats = fleet.seat(Script(job.script, job.args, job.module), self._folder, in_ray_job())
+        attempt = Attempt(self._store, seats, observer, job.unproven)
+        stack.callback(attempt.close)
+        point = fleet.meeting_point(job.master_addr, job.master_port)
+        # A restart has as many devices as this, and of the same kind, whatever is left by then.
+        devices = self._shape.devices if self._shape.machines else len(seats)
+        self._shape = replace(self._shape, devices=devices, gpus=placed.gpus)
+        return fleet, attempt, point, [count for _, count in placed.counts]
 
 
 @contextlib.contextmanager
@@ -153,7 +217,7 @@ def _caught_signals() -> Iterator[list[int]]:
             raise KeyboardInterrupt
 
     # One that is ignored, as under nohup, stays ignored. A shell ignores SIGINT for any job with &.
-    handled = [n for n in _SIGNALS if n == signal.SIGINT or signal.getsignal(n) != signal.SIG_IGN]
+    handled = [n for n in STOPS if n == signal.SIGINT or signal.getsignal(n) != signal.SIG_IGN]
     before = {number: signal.signal(number, catch) for number in handled}
     try:
         yield caught

@@ -26,18 +26,24 @@ class _Child(NamedTuple):
     target: Any
 
 
-def relayed(actors: Sequence[Any], machines: Sequence[str], fanout: int = FANOUT) -> Devices:
-    """Reach actors that have `call(errand)`, given by rank with the id of each one's node."""
+def relayed(
+    actors: Sequence[Any], machines: Sequence[str], term: int, fanout: int = FANOUT
+) -> Devices:
+    """Reach actors that have `call(errand, term)`, given by rank with the id of each one's node.
+
+    A rank whose actor is None is left out.
+    """
     level = [
         _Child(range(rank, rank + 1), machine, actor)
         for rank, (actor, machine) in enumerate(zip(actors, machines, strict=True))
+        if actor is not None
     ]
     if len(set(machines)) > 1:
         by_machine = groupby(level, lambda child: child.machine)
         level = [relay for _, local in by_machine for relay in _relays(list(local), fanout)]
     while len(level) > fanout:
         level = _relays(level, fanout)
-    return Devices(partial(_send, level))
+    return Devices(partial(_send, level, term))
 
 
 def _relays(children: list[_Child], fanout: int) -> list[_Child]:
@@ -48,16 +54,16 @@ def _relays(children: list[_Child], fanout: int) -> list[_Child]:
     ]
 
 
-def _send(children: list[_Child], errand: Errand) -> Any:
+def _send(children: list[_Child], term: int, errand: Errand) -> Any:
     errands = errand.split([child.ranks for child in children])
-    return reduce(merge, ray.get(list(map(_start, children, errands))))
+    return reduce(merge, ray.get(list(map(partial(_start, term), children, errands))))
 
 
-def _start(child: _Child, errand: Errand) -> Any:
+def _start(term: int, child: _Child, errand: Errand) -> Any:
     if not isinstance(child.target, ray.ObjectRef):
-        return child.target.call.remote(errand)
+        return child.target.call.remote(errand, term)
     there = NodeAffinitySchedulingStrategy(child.machine, soft=True)
-    return _relay.options(scheduling_strategy=there).remote(child.target, errand)
+    return _relay.options(scheduling_strategy=there).remote(child.target, term, errand)
 
 
 # An errand changes its devices, so it must not be tried again.

@@ -2,19 +2,29 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from opledger.attest import Answer, Attestor, Endpoint, Question, cpu_worker, take_inventory
+from opledger.attest import (
+    Answer,
+    Attestation,
+    Attestor,
+    DeviceInfo,
+    Endpoint,
+    Question,
+    attest,
+    cpu_worker,
+    take_inventory,
+)
 from opledger.attest.attestation import MAX_DEVICES
 from opledger.attest.messages import Describe
 from opledger.audit import Pool
 from opledger.audit.witness import Bench
-from opledger.cluster.actors import PLACEMENT_SECONDS, cause
+from opledger.cluster.actors import START_SECONDS, cause, pinned, started
 from opledger.errors import UsageError
 
 
@@ -45,8 +55,8 @@ class _ActorHost:
         self._actor: Any = ray.remote(Bench).options(**options).remote()
 
     def call(self, method: str, *args: Any) -> Callable[[], Any]:
-        started = getattr(self._actor, method).remote(*args)
-        return lambda: _result(started)
+        call = getattr(self._actor, method).remote(*args)
+        return lambda: _result(call)
 
     def close(self) -> None:
         ray.kill(self._actor)
@@ -58,8 +68,10 @@ def cluster_pool() -> Pool:
 
 
 class _AttestorActor:
-    def open(self, worker: int | None) -> None:
-        # Ray has made this actor's GPU the only visible one.
+    def open(self, worker: int | None, gpu: str | None = None) -> DeviceInfo:
+        """Without `gpu`, Ray has made this actor's own the only visible one."""
+        if gpu is not None:
+            os.environ["CUDA_VISIBLE_DEVICES"] = gpu
         inventory = take_inventory() if worker is None else None
         if inventory and not inventory.gpus:
             raise UsageError(f"Ray lists a GPU that cannot be used: {inventory.absence}.")
@@ -67,9 +79,45 @@ class _AttestorActor:
         if inventory:  # Ray has put NVML's number there, which to CUDA may be another card's.
             os.environ["CUDA_VISIBLE_DEVICES"] = device.uuid
         self._attestor = Attestor(device, ray.util.get_node_ip_address())
+        return device
 
     def answer(self, question: Question) -> Answer:
         return self._attestor.answer(question)
+
+
+def prove_gpus(
+    gpus: Sequence[tuple[str, str]], root: bytes
+) -> tuple[Attestation, list[DeviceInfo | None]]:
+    """The full proof of GPUs that a run holds, by machine and id, and where each notary proves."""
+    actors = [pinned(_AttestorActor, machine).remote() for machine, _ in gpus]
+    try:
+        calls = [a.open.remote(None, gpu) for a, (_, gpu) in zip(actors, gpus, strict=True)]
+        cards = started(calls, "the provers")
+        attestation = attest([partial(_answer, actor) for actor in actors], root=root)
+    except UsageError as error:
+        advice = "To run without proving the GPUs, which is a gap in the verdict, pass --unproven."
+        raise UsageError(f"{error}\n{advice}") from error
+    finally:
+        for actor in actors:
+            ray.kill(actor)
+    # A card in exclusive mode admits one process, and that is the script. Wait for ours to go.
+    deadline = time.monotonic() + START_SECONDS
+    for actor, card in zip(actors, cards, strict=True):
+        while card.exclusive and time.monotonic() < deadline and _is_alive(actor):
+            time.sleep(0.1)
+    return attestation, [None if card.exclusive else card for card in cards]
+
+
+def _is_alive(actor: Any) -> bool:
+    try:
+        ray.get(actor.answer.remote(Describe()), timeout=1)
+    except ray.exceptions.RayError as error:
+        return not isinstance(error, ray.exceptions.ActorDiedError)
+    return True
+
+
+def _answer(actor: Any, question: Question) -> Any:
+    return _result(actor.answer.remote(question))
 
 
 @contextlib.contextmanager
@@ -85,25 +133,16 @@ def cluster_devices(workers: int | None) -> Iterator[list[Endpoint]]:
         raise UsageError("The cluster has no GPU to prove. To use CPU workers, give -n N.")
     if len(places) > MAX_DEVICES:
         raise UsageError(f"An attestation covers at most {MAX_DEVICES:,} devices.")
-    actors: list[Any] = [
-        ray.remote(_AttestorActor)
-        .options(
-            num_cpus=0,
-            num_gpus=int(workers is None),
-            scheduling_strategy=NodeAffinitySchedulingStrategy(place, soft=False),
-        )
-        .remote()
-        for place in places
-    ]
+    actors = [pinned(_AttestorActor, at, num_gpus=int(workers is None)).remote() for at in places]
 
     def ask(actor: Any, opened: Any, question: Question) -> Any:
         if isinstance(question, Describe):  # A card that cannot be opened fails alone.
             _result(opened, 1)
-        return _result(actor.answer.remote(question))
+        return _answer(actor, question)
 
     try:
         calls = [a.open.remote(None if workers is None else at) for at, a in enumerate(actors)]
-        ray.wait(calls, num_returns=len(calls), timeout=PLACEMENT_SECONDS)
+        ray.wait(calls, num_returns=len(calls), timeout=START_SECONDS)
         if not any(map(_succeeded, calls)):
             _result(calls[0], 1)  # With nothing to attest, its cause is the command's error.
         yield [partial(ask, *each) for each in zip(actors, calls, strict=True)]

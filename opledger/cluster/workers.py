@@ -1,59 +1,45 @@
-"""The script's processes, started and stopped as `torchrun` would.
+"""The script's processes on one machine.
 
-They are the launcher's own children and not Ray's. So they get its terminal and none of Ray's
-environment, and they outlive a notary that crashes.
+On the launcher's machine they are its own children, so they get its terminal. On another they are
+the children of an actor that does nothing else. Either way they outlive a notary that crashes, and
+the kernel kills them when their parent is gone.
 """
 
 import contextlib
+import fcntl
 import os
-import secrets
 import signal
 import socket
 import subprocess
-import sys
-import tempfile
-import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
+from typing import NamedTuple
 
+from opledger.cluster.environment import Rendezvous, environments
+from opledger.errors import UsageError
 from opledger.recorder import boot
 from opledger.storage.records import Exit
 from opledger.storage.ring import Ring, create_ring
 
-GRACE = 30.0
-"""Seconds that a rank has between a signal and being killed, as under `torchrun`."""
+_PIPE_BYTES = 1 << 20
 
 
-def environments(base: Mapping[str, str], count: int, run: str) -> list[dict[str, str]]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    # Only a script that asks for it, with torch's `record` decorator, writes such a file.
-    errors = os.path.join(tempfile.gettempdir(), f"opledger-error-{secrets.token_hex(8)}")
-    defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"} | (
-        {"OMP_NUM_THREADS": "1"} if count > 1 else {}
-    )
-    shared = {
-        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(count)),
-        "GROUP_RANK": "0",
-        "GROUP_WORLD_SIZE": "1",
-        "ROLE_NAME": "default",
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(port),
-        "TORCHELASTIC_RUN_ID": run,
-        "TORCHELASTIC_RESTART_COUNT": "0",
-        "TORCHELASTIC_MAX_RESTARTS": "0",
-        "TORCHELASTIC_SIGNALS_TO_HANDLE": "SIGTERM,SIGINT,SIGHUP,SIGQUIT",
-        "TORCHELASTIC_USE_AGENT_STORE": "False",  # Rank 0 serves the store.
-    }
-    return [
-        {
-            **defaults,
-            **base,
-            **shared,
-            **dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank)),
-            "TORCHELASTIC_ERROR_FILE": f"{errors}-{rank}.json",
-        }
-        for rank in range(count)
-    ]
+class Script(NamedTuple):
+    name: str
+    args: Sequence[str]
+    is_module: bool
+
+    def is_in(self, folder: str) -> bool:
+        path = os.path.join(folder, self.name)
+        found = self.is_module or os.path.isfile(path) or os.path.isfile(f"{path}/__main__.py")
+        return found and os.path.isdir(folder)
+
+
+class Report(NamedTuple):
+    """For each rank of the machine, and then for standard output and standard error."""
+
+    exits: list[Exit | None]
+    heads: list[int]
+    output: tuple[bytes, bytes]
 
 
 class Worker:
@@ -65,14 +51,18 @@ class Worker:
         self._process: subprocess.Popen[bytes] | None = None
         self._lifeline: int | None = None
 
-    def start(self, target: Sequence[str], env: Mapping[str, str], cwd: str, quiet: bool) -> None:
+    def start(
+        self, target: Sequence[str], env: Mapping[str, str], cwd: str, output: Sequence[int | None]
+    ) -> None:
         theirs, self._lifeline = os.pipe()
         try:
             self._process = subprocess.Popen(
                 boot.command(self.descriptor, theirs, target),
                 env=env,
                 cwd=cwd,
-                stdout=sys.stderr if quiet else None,
+                stdin=subprocess.DEVNULL if output[1] else None,
+                stdout=output[0],
+                stderr=output[1],
                 pass_fds=(self.descriptor, theirs),
                 start_new_session=True,
             )
@@ -109,37 +99,96 @@ class Worker:
             os.close(descriptor)
 
 
-class Workers:
-    """All ranks. The first to fail, or a signal to the launcher, stops the others."""
+class Pipe:
+    """One stream of one rank. It gives whole lines, so that those of two ranks do not mix."""
 
-    def __init__(self, count: int) -> None:
-        self.ranks = [Worker() for _ in range(count)]
-        self.first_failure: int | None = None
-        self._deadline: float | None = None
+    def __init__(self) -> None:
+        self._ours, self.theirs = os.pipe()
+        os.set_blocking(self._ours, False)
+        with contextlib.suppress(PermissionError):  # The user has too many large pipes.
+            fcntl.fcntl(self._ours, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+        self._held = b""
 
-    @property
-    def stopping(self) -> bool:
-        return self._deadline is not None
-
-    def stop(self, number: int) -> None:
-        """Pass on a signal. If the ranks have had one already, kill them."""
-        first = not self.stopping
-        self._deadline = time.monotonic() + GRACE
-        for worker in self.ranks:
-            worker.send(number if first else signal.SIGKILL)
-
-    def poll(self) -> list[Exit] | None:
-        """How each rank ended, once all have."""
-        exits = [worker.exit() for worker in self.ranks]
-        failed = [rank for rank, exit in enumerate(exits) if exit and exit.status]
-        if failed and not self.stopping:
-            self.first_failure = failed[0]
-            self.stop(signal.SIGTERM)
-        elif self._deadline is not None and time.monotonic() > self._deadline:
-            self.stop(signal.SIGKILL)
-        ended = [exit for exit in exits if exit]
-        return ended if len(ended) == len(exits) else None
+    def take(self, last: bool) -> bytes:
+        """An unfinished line, such as a progress bar's, waits for one turn only."""
+        new = b""
+        with contextlib.suppress(BlockingIOError):
+            new = os.read(self._ours, _PIPE_BYTES)
+        end = new.rfind(b"\n") + 1
+        if last or (self._held and not end):
+            end = len(new)
+        taken, self._held = self._held + new[:end], new[end:]
+        return taken
 
     def close(self) -> None:
-        for worker in self.ranks:
+        os.close(self._ours)
+        os.close(self.theirs)
+
+
+class Workers:
+    """`relayed` says that the ranks' output is gathered for a launcher on another machine."""
+
+    def __init__(self, count: int, environment: Mapping[str, str], relayed: bool) -> None:
+        self._ranks = [Worker() for _ in range(count)]
+        self._pipes = [(Pipe(), Pipe()) for _ in range(count * relayed)]
+        self._environment = environment
+        self._sent: int | None = None
+
+    def prepare(self, script: Script, folders: Sequence[str]) -> list[str]:
+        """Choose the first folder that has the script. Gives the path of each rank's ring."""
+        self._script = script
+        self._folder = next(filter(script.is_in, folders), "")
+        if not self._folder:
+            missing = script.name if os.path.isdir(folders[0]) else "The folder"
+            raise UsageError(
+                f"{missing} is not at {folders[0]} on {os.uname().nodename}. Use a folder that "
+                "all machines share, or `ray job submit --working-dir`."
+            )
+        return [f"/proc/{os.getpid()}/fd/{worker.descriptor}" for worker in self._ranks]
+
+    def port(self, address: str, port: int | None) -> int:
+        """One on which rank 0 can listen."""
+        try:
+            family = socket.getaddrinfo(address, 0)[0][0]
+            with socket.create_server((address, port or 0), family=family) as probe:
+                return int(probe.getsockname()[1])
+        except OSError as error:
+            raise UsageError(
+                f"Rank 0 cannot listen on {address}{f':{port}' * bool(port)}, on "
+                f"{os.uname().nodename}: {error.strerror}. "
+                "Leave out --master-addr and --master-port, and opledger chooses them."
+            ) from error
+
+    def start(
+        self, meeting: Rendezvous, group: int, variables: Mapping[str, str], quiet: bool
+    ) -> None:
+        script, base = self._script, {**self._environment, **variables}
+        target = [*["-m"] * script.is_module, script.name, *script.args]
+        for at, env in enumerate(environments(base, meeting, group)):
+            output = (
+                [p.theirs for p in self._pipes[at]] if self._pipes else [2 * quiet or None, None]
+            )
+            self._ranks[at].start(target, env, self._folder, output)
+
+    def tend(self, number: int | None, abandoned: Set[int]) -> Report:
+        """Send a signal unless it was the last one sent, and abandon some ranks' rings."""
+        if number is not None and number != self._sent:
+            self._sent = number
+            for worker in self._ranks:
+                worker.send(number)
+        for at in abandoned:
+            self._ranks[at].ring.abandon()
+        exits = [worker.exit() for worker in self._ranks]
+        out, err = (
+            b"".join(
+                pipes[at].take(bool(exit)) for pipes, exit in zip(self._pipes, exits, strict=False)
+            )
+            for at in (0, 1)
+        )
+        return Report(exits, [worker.ring.head for worker in self._ranks], (out, err))
+
+    def close(self) -> None:
+        for worker in self._ranks:
             worker.close()
+        for each in (pipe for pipes in self._pipes for pipe in pipes):
+            each.close()

@@ -14,6 +14,9 @@ from types import TracebackType
 from opledger.recorder import Recording
 from opledger.storage.ring import Ring
 
+STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+"""The signals that a launcher passes on."""
+
 _GLOO_GRACE = 0.1
 """Seconds. Gloo's threads abort the process if they free a tensor while Python shuts down."""
 
@@ -30,6 +33,7 @@ def main() -> None:
     descriptor, lifeline = map(int, sys.argv[1:3])
     target = sys.argv[3:]
     _end_with_launcher(lifeline)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOPS)  # Ray's workers block some.
     ring = Ring(descriptor)
     os.close(descriptor)
     rank, devices = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
