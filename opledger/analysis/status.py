@@ -12,6 +12,7 @@ from opledger.errors import DamageError
 from opledger.findings import Finding
 from opledger.storage import layout
 from opledger.storage.chain import read_seal
+from opledger.storage.records import Purpose
 
 
 class DeviceStatus(Struct, frozen=True):
@@ -36,6 +37,7 @@ class Status(Struct, frozen=True):
     run: str
     state: str
     script: str = ""
+    purpose: Purpose = Purpose.WORKLOAD
     started: datetime | None = None
     devices: tuple[DeviceStatus, ...] = ()
     flops: int = 0
@@ -63,6 +65,7 @@ def status_of(history: History, name: str) -> Status:
         if is_live(name)
         else "open",
         script=run.opening.script,
+        purpose=run.opening.purpose,
         started=utc(run.opening.time),
         devices=devices,
         flops=last.conclusion.flops.total if last else 0,
@@ -83,6 +86,6 @@ def _device(history: History, run: Run, rank: int) -> DeviceStatus:
         seal = read_seal(store, run.id, rank, seals - 1, enrolled.key)
     except DamageError:
         return DeviceStatus(rank, enrolled.kind, None, None)
-    return DeviceStatus(
-        rank, enrolled.kind, seal.first + seal.count, seal.exit.status if seal.exit else None
-    )
+    # A trace does not say how its script ended.
+    exit = None if run.opening.purpose is Purpose.IMPORTED else seal.exit
+    return DeviceStatus(rank, enrolled.kind, seal.first + seal.count, exit.status if exit else None)

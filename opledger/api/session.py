@@ -4,18 +4,22 @@ import _thread
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
 from opledger.api.charter import StrPath, read_charter, read_settings
 from opledger.attest import Attestation, Judgement
-from opledger.audit import Charter, Coordinator, History, Run, Schedule, mandate, open_run
+from opledger.audit import Charter, Coordinator, History, Run, Schedule, Verdict, mandate, open_run
 from opledger.errors import UsageError
 from opledger.findings import Finding, Gap
 from opledger.node import Notary
 from opledger.recorder import Recording
 from opledger.storage.identity import identity
+from opledger.storage.medium import UnreachableError
 from opledger.storage.records import Enrolled, Exit, roster_root
 from opledger.storage.ring import Ring, create_ring
 from opledger.storage.store import Store
@@ -24,17 +28,45 @@ from opledger.summaries import Checkpoint, Devices
 if TYPE_CHECKING:
     from opledger.graph.declaration import Declaration
 
-_POLL = 0.1
+_POLL, _RETRY = 0.1, 1.0
+OUTAGE = 120.0
+"""Seconds that the end of a run, or a policy that stops it, waits for the ledger."""
+
+
+class _Audits:
+    """A run's coordinator. After an outage of the ledger, a new one continues from there."""
+
+    def __init__(self, store: Store, notary: Notary, key: Ed25519PrivateKey) -> None:
+        self._store, self._devices, self._key = store, Devices.local([notary]), key
+        self.coordinator = Coordinator()
+        self._known, self._is_broken = 0, False
+
+    def start(self, run: str, parents: Sequence[Checkpoint]) -> list[Verdict]:
+        self._run, self._parents = run, parents
+        signed = mandate(self._key, run, self.coordinator.enrol())
+        return self.coordinator.start(self._store, run, self._devices, parents, mandate=signed)
+
+    def audit(self, until: int | None, patience: int = 0) -> list[Verdict]:
+        """Its verdict, after any that was stored although its reply was lost."""
+        verdicts = []
+        if self._is_broken:
+            self.coordinator = Coordinator()
+            verdicts = self.start(self._run, self._parents)[self._known :]
+        self._is_broken = True
+        if not (verdicts and verdicts[-1].closing):
+            verdicts.append(self.coordinator.audit(until, patience))
+        self._known, self._is_broken = verdicts[-1].number, False
+        return verdicts
 
 
 class Session:
     """A run that `record` makes. Its results are those of its audits so far."""
 
-    def __init__(self, store: Store, run: str, coordinator: Coordinator) -> None:
+    def __init__(self, store: Store, run: str, audits: _Audits) -> None:
         self.ledger = store.location
         self.run = run
         self._history = History(store)
-        self._coordinator = coordinator
+        self._audits = audits
 
     def _current(self) -> Run:
         return self._history.read([self.run]).runs[self.run]
@@ -54,7 +86,7 @@ class Session:
 
     @property
     def attested(self) -> Judgement | None:
-        return self._coordinator.attested
+        return self._audits.coordinator.attested
 
     @property
     def ok(self) -> bool:
@@ -108,23 +140,23 @@ def notarised(
 ) -> Iterator[tuple[Session, Ring]]:
     """Open a run of one device, audit what the block writes to its ring, and close it."""
     store.prepare()
-    key, notary, coordinator = identity(), Notary(), Coordinator()
-    roster = coordinator.enrol(), [Enrolled(notary.enrol(), "cpu", notary.commitment)]
+    key, notary = identity(), Notary()
+    audits = _Audits(store, notary, key)
+    roster = audits.coordinator.enrol(), [Enrolled(notary.enrol(), "cpu", notary.commitment)]
     attestation = attest(roster_root(*roster)) if attest else None
     run = open_run(store, key, name, *roster, charter, attestation).run
     descriptor = create_ring()
     ring = Ring(descriptor)
     os.close(descriptor)
     notary.start(store, run, 0, ring, settings=charter.settings)
-    mandated = mandate(key, run, coordinator.enrol())
-    coordinator.start(store, run, Devices.local([notary]), charter.parents, mandate=mandated)
+    audits.start(run, charter.parents)
     schedule, ended = Schedule(run, charter, [ring]), threading.Event()
 
     pid, status = os.getpid(), 1
     auditor = ThreadPoolExecutor(1, "opledger-auditor")
-    audits = auditor.submit(_audit_when_due, schedule, notary, coordinator, ended)
+    auditing = auditor.submit(_audit_when_due, schedule, notary, audits, ended)
     try:
-        yield Session(store, run, coordinator), ring
+        yield Session(store, run, audits), ring
         status = 0
     finally:
         if os.getpid() == pid:
@@ -134,12 +166,21 @@ def notarised(
                 auditor.shutdown()
                 if failure:
                     raise UsageError(f"The log could not be written to {store.location}: {failure}")
-                audits.result()
-                schedule.done(coordinator.audit(None))
+                auditing.result()
+                schedule.done(_close(audits))
+
+
+def _close(audits: _Audits) -> Verdict:
+    deadline = time.monotonic() + OUTAGE
+    while time.monotonic() < deadline:
+        with contextlib.suppress(UnreachableError):
+            return audits.audit(None)[-1]
+        time.sleep(_RETRY)
+    return audits.audit(None)[-1]
 
 
 def _audit_when_due(
-    schedule: Schedule, notary: Notary, coordinator: Coordinator, ended: threading.Event
+    schedule: Schedule, notary: Notary, audits: _Audits, ended: threading.Event
 ) -> None:
     may_stop = schedule.stops
 
@@ -150,13 +191,22 @@ def _audit_when_due(
             may_stop = False
             _thread.interrupt_main()
 
+    due, worked = None, time.monotonic()
     try:
         while not ended.wait(_POLL):
             wanted, failure = notary.news()
             if failure:
                 stop()
-            if (due := schedule.due(wanted)) and schedule.done(coordinator.audit(*due)):
-                stop()
+            try:
+                if due := due or schedule.due(wanted):
+                    verdicts, due = audits.audit(*due), None
+                    if schedule.done(verdicts[-1]) or any(map(schedule.violated, verdicts)):
+                        stop()
+                worked = time.monotonic()
+            except UnreachableError:
+                if time.monotonic() - worked > OUTAGE:
+                    stop()
+                ended.wait(_RETRY)
     except Exception:
         schedule.close()  # Or `opledger audit` would wait for a verdict that never comes.
         stop()

@@ -12,7 +12,7 @@ from opledger.audit import Charter, verify
 from opledger.cli.run import Announcer, report_run
 from opledger.cli.terminal import err, out, print_json, say
 from opledger.cli.verify import report_json, show_report
-from opledger.cluster import Job, launch
+from opledger.cluster import Job, Shape, launch
 from opledger.errors import UsageError
 from opledger.storage import layout
 from opledger.storage.identity import trusted_keys
@@ -30,9 +30,9 @@ def run_demo(folder: str, json: bool) -> int:
 
     say(console, "1. Train on two ranks:", "bold cyan", "opledger run -n 2 train.py")
     script = str(importlib.resources.files("opledger.demo") / "train.py")
-    job = Job(script, devices=2, cpu=True, charter=Charter(settings=Settings()), quiet=json)
+    job = Job(script, shape=Shape(2, gpus=False), charter=Charter(settings=Settings()), quiet=json)
     with contextlib.chdir(folder):
-        outcome = launch(job, store, Announcer())
+        outcome = launch(job, store.location, Announcer())
     run = report_run(store, outcome, show=not json)
     if outcome.failed:
         if json:

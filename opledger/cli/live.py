@@ -1,10 +1,12 @@
-"""`opledger status` and `opledger audit`."""
+"""`opledger status`, `audit` and `recover`."""
 
 from rich.console import Console
 
 from opledger.analysis.status import Status, status_of
 from opledger.audit import History, Verdict
 from opledger.audit.control import is_live, request_audit
+from opledger.audit.recovery import recover
+from opledger.cli.checks import checks_json, show_checks
 from opledger.cli.terminal import (
     flops,
     gaps_json,
@@ -18,7 +20,10 @@ from opledger.cli.terminal import (
     working,
 )
 from opledger.errors import UsageError
+from opledger.storage.identity import identity
+from opledger.storage.imported import CAVEAT
 from opledger.storage.policy import duration
+from opledger.storage.records import Purpose
 from opledger.storage.store import Store
 
 _DEVICES_ON_SCREEN = 16
@@ -62,7 +67,8 @@ def _row(status: Status) -> list[str]:
         flops(status.flops),
         f"{status.checkpoints:,}",
     ]
-    return [status.run, status.state, status.script, *figures, verdict]
+    state = status.state + " (imported)" * (status.purpose is Purpose.IMPORTED)
+    return [status.run, state, status.script, *figures, verdict]
 
 
 def _show_details(status: Status) -> None:
@@ -75,6 +81,8 @@ def _show_details(status: Status) -> None:
             for d in behind
         )
         table(["Device", "Kind", "Ops sealed", "Exit"], rows, right=(0, 2, 3))
+    if status.purpose is Purpose.IMPORTED:
+        say(out, "Imported:", "yellow", CAVEAT)
     show_findings(out, status.findings)
     for wait in status.waits:
         say(out, "Waiting:", "yellow", wait.message)
@@ -98,22 +106,49 @@ def audit_now(ledger: str, run: str | None, stall_after: str, json: bool) -> int
         raise UsageError(f"The audit cannot be read: {damage.message} Run `opledger verify`.")
     audited = history.runs[live[0]].up_to(number)
     verdict, findings = audited.verdicts[-1], audited.audit_findings()
+    checks = verdict.conclusion.checks, verdict.conclusion.flops.total
     if json:
         figures = {"ops": verdict.conclusion.ops, "flops": verdict.conclusion.flops.total}
         print_json(
             {"ok": verdict.ok, "run": verdict.run, "audit": number, "root": verdict.root.hex()}
             | figures
             | {
+                "checks": checks_json(*checks),
                 "findings": findings,
                 "waits": verdict.waits,
                 "gaps": gaps_json(verdict.run, audited.gaps()),
             }
         )
     else:
+        show_checks(*checks)
         show_gaps(audited.gaps())
         show_findings(out, findings)
         _show_verdict(out, verdict)
     return int(not verdict.ok)
+
+
+def recover_runs(ledger: str, run: str | None, json: bool) -> int:
+    store = Store.existing(ledger)
+    with working("Auditing the stored logs"):
+        verdicts = recover(store, identity(), store.select(run))
+    rows = [
+        {
+            "run": verdict.run,
+            "audit": verdict.number,
+            "ops": verdict.conclusion.ops,
+            "checkpoints": len(verdict.conclusion.checkpoints),
+            "root": verdict.root.hex(),
+        }
+        for verdict in verdicts
+    ]
+    if json:
+        print_json(rows)
+    elif rows:
+        cells = ([str(value) for value in row.values()] for row in rows)
+        table(["Run", "Audit", "Ops", "New checkpoints", "Root"], cells, right=(1, 2, 3))
+    else:
+        out.print("No run of yours has died with ops that no audit covers.")
+    return 0
 
 
 def _show_verdict(console: Console, verdict: Verdict) -> None:

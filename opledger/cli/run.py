@@ -6,6 +6,8 @@ from typing import Any
 
 from opledger.analysis.lineage import lineages
 from opledger.audit import History, Verdict
+from opledger.audit.verdict import CUT_SHORT
+from opledger.cli.checks import checks_json, show_checks
 from opledger.cli.lineage import show_checkpoints
 from opledger.cli.terminal import (
     err,
@@ -64,9 +66,8 @@ class Announcer:
 
 
 def run_job(job: Job, ledger: str, json: bool) -> int:
-    store = Store(ledger)
-    outcome = launch(job, store, Announcer())
-    result = report_run(store, outcome, show=not json)
+    outcome = launch(job, ledger, Announcer())
+    result = report_run(Store(ledger), outcome, show=not json)
     if json:
         print_json(result)
     return 3 if outcome.failed else int(not result["ok"])
@@ -75,17 +76,24 @@ def run_job(job: Job, ledger: str, json: bool) -> int:
 def report_run(store: Store, outcome: Outcome, show: bool) -> dict[str, Any]:
     history = History(store).read(store.runs())
     run = history.runs.get(outcome.run)
-    findings = history.findings(outcome.run)
-    checkpoints = lineages(history, [outcome.run])
+    before = (finding for name in outcome.earlier for finding in history.findings(name))
+    findings = [*(f for f in before if f.code not in CUT_SHORT), *history.findings(outcome.run)]
+    checkpoints = lineages(history, [*outcome.earlier, outcome.run])
     gaps = run.gaps() if run else []
-    root = run.verdicts[-1].root.hex() if run and run.verdicts else None
+    last = run.verdicts[-1] if run and run.verdicts else None
+    root = last.root.hex() if last else None
+    checks = (last.conclusion.checks, last.conclusion.flops.total) if last else ({}, 0)
     key = spell_key(run.opening.operator) if run else None
     if show:
         out.print()
         show_checkpoints(checkpoints)
         out.print()
+        show_checks(*checks)
         show_gaps(gaps)
         show_findings(out, findings)
+        if outcome.earlier:
+            cut = f"{plural(len(outcome.earlier), 'run')} cut short, then run {outcome.run}"
+            say(out, "Restarts:", "yellow", f"{cut}. `verify --run` checks it with its ancestors.")
         if outcome.failed or outcome.stopped:
             say(out, "Script: ", "bold red", _failure(outcome))
         verdict = f"FAILED, with {plural(len(findings), 'finding')}" if findings else "passed"
@@ -102,10 +110,12 @@ def report_run(store: Store, outcome: Outcome, show: bool) -> dict[str, Any]:
     return {
         "ok": not findings,
         "run": outcome.run,
+        "earlier": outcome.earlier,
         "exits": [exit.status for exit in outcome.exits],
         "root": root,
         "key": key,
         "checkpoints": checkpoints,
+        "checks": checks_json(*checks),
         "findings": findings,
         "gaps": gaps_json(outcome.run, gaps),
     }
@@ -114,6 +124,8 @@ def report_run(store: Store, outcome: Outcome, show: bool) -> dict[str, Any]:
 def _failure(outcome: Outcome) -> str:
     if outcome.stopped:
         return "stopped by the policy"
+    if outcome.lost:
+        return f"the ranks on {', '.join(outcome.lost)} were lost"
     if outcome.first_failure is None:
         return "stopped by a signal to the launcher"
     status = outcome.exits[outcome.first_failure].status

@@ -98,7 +98,8 @@ class Attempt:
         anyway = notaries.reach != self._audited
         if notaries.stuck and not (anyway or notaries.reach.absent):
             return  # The cut would only wait for the ledger.
-        if self._due := self._due or self._schedule.due(notaries.wanted, anyway):
+        self._due = self._due or self._schedule.due(notaries.wanted, anyway)
+        if self._due:
             self._start_audit(*self._due)
 
     def finish(self) -> None:

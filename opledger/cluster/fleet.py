@@ -116,7 +116,7 @@ class Fleet:
         output: Sequence[int],
         on_problem: Callable[[str], object],
     ) -> None:
-        """`environment` is for the ranks here. Those elsewhere write to the `output` descriptors."""
+        """`environment` is for the ranks here. Those elsewhere write to `output`."""
         self._machines = [_Machine(node, n, plan.gpus, environment) for node, n in plan.counts]
         self._output = output
         self._on_problem = on_problem

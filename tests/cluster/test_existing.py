@@ -83,14 +83,14 @@ ON_RAY = """
         class Member:
             def __init__(self, rank):
                 self.rank = rank
-            def call(self, errand):
+            def call(self, errand, term):
                 return errand(self)
             def streams(self, given):
                 return self.rank, sorted(given)
 
         members = [Member.remote(rank) for rank in range(5)]
         machines = ["a" * 56] * 3 + [ray.get_runtime_context().get_node_id()] * 2
-        devices = relay.relayed(members, machines, fanout=2)
+        devices = relay.relayed(members, machines, 0, fanout=2)
         streams = devices.each("streams", ByStream.fromkeys(["0@0-4/2", "0@3>4#0"]))
         peers = len(devices.send.args[0])
 

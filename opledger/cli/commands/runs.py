@@ -1,9 +1,10 @@
 """Commands that start a run, or look at one that is live."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from opledger.cli.commands.keys import Identity
 from opledger.cli.commands.options import (
     Address,
     Json,
@@ -17,6 +18,12 @@ from opledger.cli.commands.options import (
 )
 
 app = typer.Typer()
+
+
+def _torchrun(name: str, **options: Any) -> Any:
+    """An option of torchrun's, in both of its spellings."""
+    names = dict.fromkeys([f"--{name}", f"--{name.replace('-', '_')}"])
+    return typer.Option(*names, rich_help_panel="As in torchrun", **options)
 
 
 @app.command()
@@ -42,16 +49,43 @@ def run(
         int | None,
         typer.Option(
             "-n",
-            "--nproc-per-node",
-            "--nproc_per_node",
             min=1,
             metavar="N",
-            help="How many ranks. By default one for each GPU, or one CPU worker.",
+            help="How many ranks, on all machines together. By default one for each GPU, or one CPU worker.",
         ),
     ] = None,
     module: Annotated[bool, typer.Option("-m", "--module", help="SCRIPT is a module.")] = False,
     ledger: Output = "ledger",
+    identity: Identity = None,
     address: Address = None,
+    nproc_per_node: Annotated[
+        str | None, _torchrun("nproc-per-node", metavar="N", help="Ranks on each machine, or gpu.")
+    ] = None,
+    nnodes: Annotated[
+        str | None, _torchrun("nnodes", metavar="N", help="How many machines, or MIN:MAX.")
+    ] = None,
+    standalone: Annotated[bool, _torchrun("standalone", help="Use one machine.")] = False,
+    master_addr: Annotated[
+        str | None, _torchrun("master-addr", metavar="HOST", help="Rank 0's address.")
+    ] = None,
+    master_port: Annotated[
+        int | None, _torchrun("master-port", min=0, max=65535, metavar="PORT", help="Its port.")
+    ] = None,
+    max_restarts: Annotated[
+        int, _torchrun("max-restarts", min=0, metavar="N", help="Restart a script that fails.")
+    ] = 0,
+    node_rank: Annotated[int, _torchrun("node-rank", hidden=True)] = 0,
+    rdzv_endpoint: Annotated[str | None, _torchrun("rdzv-endpoint", hidden=True)] = None,
+    rdzv_backend: Annotated[str | None, _torchrun("rdzv-backend", hidden=True)] = None,
+    rdzv_id: Annotated[str | None, _torchrun("rdzv-id", hidden=True)] = None,
+    join_timeout: Annotated[
+        str | None,
+        typer.Option(metavar="TIME", help="Wait so long for machines. A restart waits 10m."),
+    ] = None,
+    env: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME[=VALUE]", help="Give the ranks on all machines this variable."),
+    ] = None,
     policy: Policies = None,
     declare: Annotated[
         str | None, typer.Option(metavar="GRAPH", help="Hold the run to this declaration.")
@@ -82,13 +116,31 @@ def run(
     """Run a script like torchrun, recorded and audited."""
     from opledger.api.charter import read_charter, read_settings
     from opledger.cli.run import run_job
+    from opledger.cli.torchrun import check_rendezvous, read_shape
     from opledger.cluster import Job
+    from opledger.storage.policy import duration
 
+    check_rendezvous(node_rank, rdzv_endpoint)
+    shape = read_shape(devices, nproc_per_node, nnodes, standalone, cpu)
     settings = read_settings(spot_check, snapshot_every, keep_samples, ledger)
     charter = read_charter(
         one_policy(policy), declare, parents or (), trust or (), audit_every, settings
     )
-    job = Job(script, args or (), module, devices, cpu, address, charter, unproven, quiet=json)
+    job = Job(
+        script,
+        args or (),
+        module,
+        shape,
+        address,
+        charter,
+        unproven,
+        quiet=json,
+        master_addr=master_addr,
+        master_port=master_port,
+        max_restarts=max_restarts,
+        join_timeout=None if join_timeout is None else duration(join_timeout, "--join-timeout"),
+        env=env or (),
+    )
     raise typer.Exit(run_job(job, ledger, json))
 
 
@@ -113,3 +165,13 @@ def audit(
     from opledger.cli.live import audit_now
 
     raise typer.Exit(audit_now(ledger, run, stall_after, json))
+
+
+@app.command()
+def recover(
+    ledger: Ledger = "ledger", run: Run = None, identity: Identity = None, json: Json = False
+) -> None:
+    """Audit what runs that died had sealed, so that their last checkpoints have a lineage."""
+    from opledger.cli.live import recover_runs
+
+    raise typer.Exit(recover_runs(ledger, run, json))
