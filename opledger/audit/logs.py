@@ -1,8 +1,8 @@
 """Stored logs, with every seal and hash checked."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from opledger.audit.history import Run, damage_finding
 from opledger.errors import DamageError
@@ -11,7 +11,14 @@ from opledger.storage import layout
 from opledger.storage.chain import Chain
 from opledger.storage.records import Opening
 from opledger.storage.rows import text
+from opledger.storage.segment import Segment
 from opledger.storage.store import Store
+
+
+class Reader(Protocol):
+    """Is given a log's segments once each and in order, up to the first that is damaged."""
+
+    def add(self, segment: Segment) -> None: ...
 
 
 class Expected(NamedTuple):
@@ -21,6 +28,8 @@ class Expected(NamedTuple):
     digest: bytes
     audited: list[int]
     """How many of each device's segments the verdicts cover."""
+    reader: Callable[[], Reader] | None = None
+    """Makes one for each log, which then shares the decoding with the checks."""
 
     @classmethod
     def of(cls, run: Run) -> "Expected":
@@ -82,7 +91,8 @@ def unexpected(
         if not (run.verdicts and run.verdicts[-1].heads[rank].exit):
             # A segment is written just before its seal.
             expected.add(layout.segment(run.id, rank, length))
-    return (unexpected_file(file, run.id) for file in files if file not in expected)
+    strays = (file for file in files if file not in expected and not store.is_litter(file))
+    return (unexpected_file(file, run.id) for file in strays)
 
 
 def unexpected_file(file: str, run: str | None) -> Finding:

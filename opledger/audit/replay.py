@@ -8,7 +8,7 @@ from msgspec.structs import asdict, replace
 from opledger.attest import Judgement
 from opledger.audit.auditor import Audited, Auditor, enforcer
 from opledger.audit.history import History, Run, damage_finding
-from opledger.audit.logs import Expected, files_of, unexpected
+from opledger.audit.logs import Expected, Reader, files_of, unexpected
 from opledger.audit.verdict import Verdict, lasting
 from opledger.audit.witness import Host, witnesses
 from opledger.errors import DamageError
@@ -27,6 +27,7 @@ class Replayed:
     damage: list[Finding] = field(default_factory=list)
     violations: list[Finding] = field(default_factory=list)
     """Of the verifier's own policy."""
+    read: list[Reader] = field(default_factory=list)
 
 
 def replay(
@@ -36,11 +37,12 @@ def replay(
     policy: Policy | None,
     on_audit: Callable[[], object],
     then: Callable[[Auditor, Devices], object] = lambda auditor, devices: None,
+    reader: Callable[[], Reader] | None = None,
 ) -> Replayed:
     """If every verdict follows from the logs, `then` may put further questions to the devices."""
     store, result = history.store, Replayed()
     files = files_of(store, run.id)
-    with witnesses(store, Expected.of(run), hosts) as devices:
+    with witnesses(store, Expected.of(run)._replace(reader=reader), hosts) as devices:
         damage, lengths, ops = zip(*devices.each("state"), strict=True)
         result.ops = sum(ops)
         result.damage = [finding for found in damage for finding in found]
@@ -49,6 +51,8 @@ def replay(
             derivation.run(on_audit)
             if not result.damage:
                 then(derivation.auditor, devices)
+        if reader:
+            result.read = devices.each("read")
     result.damage += unexpected(store, run, files, lengths)
     return result
 

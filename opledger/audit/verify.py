@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from opledger.attest import Judgement
 from opledger.audit.history import History, Run
-from opledger.audit.logs import unexpected_file
+from opledger.audit.logs import Reader, unexpected_file
 from opledger.audit.replay import Replayed, replay
 from opledger.audit.verdict import CUT_SHORT
 from opledger.audit.witness import Host, Inline, Subprocess
@@ -66,6 +66,8 @@ class Report(Struct, frozen=True):
     findings: list[Finding]
     ignored: list[str]
     """Files outside the format's folders."""
+    read: dict[str, list[Reader]] = {}
+    """By run and rank, the readers that were asked for."""
 
     @property
     def ok(self) -> bool:
@@ -89,6 +91,7 @@ def verify(
     policy: Policy | None = None,
     parents: Sequence[Checkpoint] | None = None,
     pool: Pool | None = None,
+    readers: Mapping[str, Callable[[], Reader]] | None = None,
     progress: Callable[[int, int], object] = lambda done, total: None,
 ) -> Report:
     """Check all runs, or one and those that it builds on.
@@ -101,7 +104,7 @@ def verify(
     covered = {} if root is None else _covered_by(root, history)
     behind = history.behind(names)
     policies = dict.fromkeys(names, policy) | dict.fromkeys(behind)
-    replayed = _replay_all(history, policies, pool or Pool(), progress)
+    replayed = _replay_all(history, policies, pool or Pool(), readers or {}, progress)
 
     reports, findings = [], []
     for name in (*behind, *names):
@@ -121,19 +124,23 @@ def verify(
             "It belongs to another ledger or run, or this one was rewritten or rolled back."
         )
         findings.append(Finding("unknown-root", message))
-    for top in (layout.OPS, layout.RUNS):
-        strays = (file for file in store.files(top) if not layout.run_of(file))
-        findings += [unexpected_file(file, None) for file in strays]
     ignored = [
         name for name in store.names("") if name not in (layout.OPS, layout.RUNS, layout.TMP)
     ]
-    return Report(reports, findings, [text(name) for name in ignored + store.files(layout.TMP)])
+    for file in (*store.files(layout.OPS), *store.files(layout.RUNS)):
+        if store.is_litter(file):
+            ignored.append(file)
+        elif not layout.run_of(file):
+            findings.append(unexpected_file(file, None))
+    ignored = [text(name) for name in ignored + store.files(layout.TMP)]
+    return Report(reports, findings, ignored, {n: r.read for n, r in replayed.items() if r.read})
 
 
 def _replay_all(
     history: History,
     policies: Mapping[str, Policy | None],
     pool: Pool,
+    readers: Mapping[str, Callable[[], Reader]],
     progress: Callable[[int, int], object],
 ) -> dict[str, Replayed]:
     """Runs go side by side, and a large one shares its devices out among its part of the pool."""
@@ -146,7 +153,10 @@ def _replay_all(
         if pool.size > 1 and sizes[run.id] >= WORTH_A_PROCESS:
             share = -(-pool.size * sizes[run.id] // max(sum(sizes.values()), 1))
             hosts = [pool.host() for _ in range(max(min(share, len(run.opening.devices)), 1))]
-        return replay(history, run, hosts, policies[run.id], lambda: progress(next(done), audits))
+        policy, reader = policies[run.id], readers.get(run.id)
+        return replay(
+            history, run, hosts, policy, lambda: progress(next(done), audits), reader=reader
+        )
 
     large = [run for run in runs if sizes[run.id] >= WORTH_A_PROCESS]
     with ThreadPoolExecutor(pool.size) as threads:

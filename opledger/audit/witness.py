@@ -7,10 +7,11 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from functools import reduce
 from typing import Any, Protocol
 
-from opledger.audit.logs import Expected, StoredLog
+from opledger.audit.logs import Expected, Reader, StoredLog
 from opledger.errors import DamageError
 from opledger.findings import Finding
 from opledger.storage.records import Head, Signed
+from opledger.storage.segment import Segment
 from opledger.storage.store import Store
 from opledger.summaries import ByRank, Device, Devices, Errand, Summary, merge
 from opledger.summaries.tree import visit
@@ -28,7 +29,22 @@ class Witness:
         self._log = StoredLog(store, expected, rank, read)
         exit = self._log.chain.heads[-1].exit
         seed = exit.seed if exit else None
-        self._device = Device(rank, expected.opening, self._log.chain.segment, budget, seed)
+        self._reader, self._read = expected.reader() if expected.reader else None, 0
+        self._device = Device(rank, expected.opening, self._segment, budget, seed)
+
+    def _segment(self, index: int) -> Segment:
+        segment = self._log.chain.segment(index)
+        if self._reader and index == self._read:
+            self._reader.add(segment)
+            self._read += 1
+        return segment
+
+    def read(self) -> Reader | None:
+        """The log's reader, once it has also had the segments that no audit needed."""
+        with contextlib.suppress(DamageError):
+            for index in range(self._read, self._log.chain.heads[-1].segments):
+                self._segment(index)
+        return self._reader
 
     def state(self) -> tuple[list[Finding], int, int]:
         """The log's damage, its length in segments, and its ops under good seals."""

@@ -7,7 +7,7 @@ from opledger.storage import layout
 from opledger.storage.drain import Batch
 from opledger.storage.records import Exit, Head, Seal, Signed, digest, sign
 from opledger.storage.rows import SAVE
-from opledger.storage.segment import Segment, decode_segment, encode_segment
+from opledger.storage.segment import Segment, decode_segment, encode_segment, fitting
 from opledger.storage.store import Store
 
 
@@ -25,6 +25,12 @@ class Chain:
         self.bytes = 0
 
     def append(self, batch: Batch, key: Ed25519PrivateKey, exit: Exit | None = None) -> None:
+        *earlier, last = fitting(batch)
+        for part in earlier:
+            self._append(part, key, None)
+        self._append(last, key, exit)
+
+    def _append(self, batch: Batch, key: Ed25519PrivateKey, exit: Exit | None) -> None:
         head = self.heads[-1]
         data = encode_segment(batch, head.ops)
         seal = Seal(

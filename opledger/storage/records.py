@@ -16,6 +16,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey,
 from msgspec import Struct
 
 from opledger.errors import DamageError
+from opledger.storage.limits import LIMITS, check_msgpack, within
 from opledger.storage.policy import Policy
 
 FORMAT = 1
@@ -86,6 +87,9 @@ class Mandate(Record, frozen=True):
     run: str
     coordinator: bytes
 
+    def __post_init__(self) -> None:
+        within(len(self.devices), LIMITS.devices, "devices")
+
 
 class Exit(Struct, frozen=True):
     """How a workload process ended: its exit status, or minus the signal that killed it."""
@@ -141,13 +145,22 @@ def digest(data: bytes) -> bytes:
 
 
 def pack(value: object) -> bytes:
-    """Encode as msgpack, with integers beyond 64 bits as decimal strings."""
+    """Encode as msgpack, with integers beyond 64 bits as decimal strings.
+
+    Raises ValueError for what `unpack` would refuse.
+    """
     data: bytes = msgpack.packb(msgspec.to_builtins(value, builtin_types=(bytes,)), default=str)
+    check_msgpack(data)
     return data
 
 
 def unpack(data: bytes, kind: type[T]) -> T:
-    return msgspec.convert(msgpack.unpackb(data), kind, strict=False, builtin_types=(bytes,))
+    """Raises ValueError, and nothing else, if it is malformed or past a limit."""
+    check_msgpack(data)
+    try:
+        return msgspec.convert(msgpack.unpackb(data), kind, strict=False, builtin_types=(bytes,))
+    except (TypeError, ArithmeticError, msgspec.DecodeError, msgpack.UnpackException) as error:
+        raise ValueError(str(error)) from error
 
 
 def _message(kind: str, body: bytes) -> bytes:
@@ -182,7 +195,7 @@ class Signed(Generic[R]):
             if envelope.format != FORMAT or envelope.kind != kind.kind or pack(envelope) != data:
                 raise ValueError("its envelope is wrong")
             self.unchecked = unpack(envelope.body, kind)
-        except (ValueError, TypeError, msgspec.DecodeError, msgpack.UnpackException) as error:
+        except ValueError as error:
             problem = f"is not a valid {kind.kind} record ({str(error) or 'it is not msgpack'})"
             raise DamageError("malformed", file, problem) from error
 

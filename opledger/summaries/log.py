@@ -161,4 +161,5 @@ class Log:
 def _weight(page: Page) -> int:
     """A page's memory in units of one op, counting its tables and its inputs."""
     segment = page.segment
-    return 100 + len(segment) + len(segment.sources) // 8 + 8 * len(segment.details)
+    tables = 8 * len(segment.details) + segment.text_bytes // 32
+    return 100 + len(segment) + len(segment.sources) // 8 + tables
