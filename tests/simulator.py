@@ -151,12 +151,13 @@ class Simulator:
             op, blocks, row = queue.popleft()
             name, detail = row.get("name", "sim.op"), row.get("detail")
             dtype = row.get("dtype", "float32")
-            key = (name, op.category, op.flops, detail, dtype)
+            shape = row.get("shape", (4,))
+            key = (name, op.category, op.flops, detail, dtype, shape)
             counted = Count(Category(op.category), op.flops)
             site = journal.sites.get(key) or journal.define(
-                key, Form(name, {}, (TensorSpec(dtype, (4,)),)), 1, detail, counted
+                key, Form(name, {}, (TensorSpec(dtype, shape),)), 1, detail, counted
             )
-            scope = journal.scope("", row.get("phase", Phase.OTHER)) + op.training
+            scope = journal.scope(row.get("module", ""), row.get("phase", Phase.OTHER)) + op.training
             journal.append(array("q", (site, scope, op.time, *blocks)).tobytes())
 
     def seal(self, rank=None):

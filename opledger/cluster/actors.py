@@ -117,7 +117,7 @@ def here() -> str:
 def pinned(kind: type, machine: str, **options: Any) -> Any:
     """An actor class for one machine. It takes no core in Ray's books: ranks may be more."""
     there = NodeAffinitySchedulingStrategy(machine, soft=False)
-    return ray.remote(num_cpus=0, scheduling_strategy=there, **options)(kind)
+    return ray.remote(**{"num_cpus": 0, "scheduling_strategy": there} | options)(kind)
 
 
 def hire(kind: type[_Host], machine: str) -> Any:

@@ -79,6 +79,9 @@ class Opening(Record, frozen=True):
     earlier: dict[str, int] = {}
     """The runs of which this is a restart, each with the FLOPs that it was seen to execute."""
 
+    def __post_init__(self) -> None:
+        within(len(self.devices), LIMITS.devices, "devices")
+
 
 class Mandate(Record, frozen=True):
     """The operator's word that a key is a coordinator of `run`."""
@@ -86,9 +89,6 @@ class Mandate(Record, frozen=True):
     kind = "mandate"
     run: str
     coordinator: bytes
-
-    def __post_init__(self) -> None:
-        within(len(self.devices), LIMITS.devices, "devices")
 
 
 class Exit(Struct, frozen=True):

@@ -51,7 +51,7 @@ def run(
             "-n",
             min=1,
             metavar="N",
-            help="How many ranks, on all machines together. By default one for each GPU, or one CPU worker.",
+            help="Ranks on all machines together. By default one for each GPU, or one CPU worker.",
         ),
     ] = None,
     module: Annotated[bool, typer.Option("-m", "--module", help="SCRIPT is a module.")] = False,
