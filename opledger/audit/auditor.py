@@ -73,9 +73,7 @@ class Auditor:
         gaps = Counter(cut.gaps) + progress.gaps + self._opening_gaps(findings)
         figures: dict[str, int] = {}
         for name, each in self._judges.items():
-            outcome = each.conclude(
-                partial(self._devices.ask, Device.inspect, name), heads, closing
-            )
+            outcome = each.conclude(partial(self._inspect, name), heads, closing)
             findings += outcome.findings
             gaps += outcome.gaps
             figures |= outcome.figures
@@ -107,6 +105,9 @@ class Auditor:
             findings += self._enforcer.check(conclusion, progress.loads, closing)
         waits = [finding for finding in waits if finding.code == "waiting"]
         return Audited(conclusion, findings, waits, progress.loads)
+
+    def _inspect(self, check: str, method: str, *args: Any) -> Any:
+        return self._devices.ask(Device.inspect, check, method, *args)
 
     def repeat(self, verdict: Verdict) -> Audited:
         """Conclude a stored verdict again, with the parents that were found at the time."""

@@ -177,7 +177,7 @@ def test_training_goes_on_when_a_notary_dies_and_the_audit_fails(live, folder):
     assert "done" in run.output
     assert "Rank 0 lost its notary" in run.output
     assert "\x1b" not in run.output
-    assert codes() == ["incomplete"]
+    assert codes() == ["unreachable", "incomplete"]
 
 
 WATCHER = """

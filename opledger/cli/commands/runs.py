@@ -97,7 +97,7 @@ def run(
     ] = None,
     spot_check: Annotated[
         str | None,
-        typer.Option(metavar="RATE", help="The share of ops to recompute. By default 0.001."),
+        typer.Option(metavar="RATE", help="The share of ops to recompute. By default 0.0005."),
     ] = None,
     snapshot_every: Annotated[
         str | None,
