@@ -14,7 +14,7 @@ _NUMBER = re.compile(r"u?(tiny|small|big|huge)int|u?integer|decimal|float|double
 _NESTED = ("list", "array", "struct", "map", "union")
 _NOT_JSON = re.compile(r'("(?:[^"\\]|\\.)*")|NaN|-?Infinity')
 # Where a spreadsheet splits at semicolons or tabs, a cell may also begin in the middle of ours.
-_FORMULA = r'(^|[;\t\r\n])([\s\pZ"]*[-=+@\x{FF0B}\x{FF0D}\x{FF1D}\x{FF20}])'
+_FORMULA = r'(^|[;\t\r\n])([\f\v\pZ"]*[-=+@\x{FF0B}\x{FF0D}\x{FF1D}\x{FF20}])'
 
 
 def numeric(relation: Relation) -> list[int]:

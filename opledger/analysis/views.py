@@ -53,15 +53,14 @@ QUERIES = {
         )
         where c.type = 'spot-check'""",
     "kernels": """
-        select distinct run, device, k.digest, k.name, k.loader,
-            coalesce(k.matrix, false) as matrix, imported
+        select distinct run, device, k.digest, k.name, k.loader, k.matrix, imported
         from (
             select run, device, imported, from_json(detail, '{
-                "digest": "varchar", "name": "varchar", "loader": "varchar",
+                "type": "varchar", "digest": "varchar", "name": "varchar", "loader": "varchar",
                 "matrix": "boolean"}') as k
             from segments where op = 'opledger.kernel'
         )
-        where k.digest <> ''
+        where k.type = 'kernel' and k.digest <> ''
         """,
 }
 
