@@ -3,10 +3,13 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from opledger.analysis.report import Basis, gather, render
 from opledger.analysis.report.verdict import headline
-from opledger.cli.terminal import out, print_json, say, working
+from opledger.audit import Report
+from opledger.audit.samples import with_samples
+from opledger.cli.terminal import out, print_json, say
 from opledger.cli.verify import report_json, verify_options, verify_with_progress
 from opledger.errors import UsageError
 from opledger.storage import layout
@@ -24,16 +27,20 @@ def write_report(
     root: str | None,
     policy: str | None,
     parents: Sequence[str],
+    samples: str | None,
     json: bool,
 ) -> int:
     store, keys = Store.existing(ledger), trusted_keys(trust)
     options = verify_options(keys, run, root, policy, parents)
     _check_output(output, store)
-    report = verify_with_progress(store, keys, **options)
     basis = Basis(keys, set(own_keys().values()), run, options["root"], options["policy"])
-    with working("Drawing the page"):
-        contents = gather(store, report, basis)
-        page = render(contents)
+
+    def verify(**more: Any) -> Report:
+        report = verify_with_progress(store, keys, **options, **more)
+        return report if samples is None else with_samples(report, store, samples)
+
+    contents = gather(store, basis, verify)
+    report, page = contents.report, render(contents)
     try:
         Path(output).write_text(page, encoding="utf-8")
     except OSError as error:

@@ -21,7 +21,7 @@ class Bar(NamedTuple):
 
 
 class Breakdown(NamedTuple):
-    """`rest` sums the `others` that have no bar. All names had `prefix` before them."""
+    """`rest` sums the `others` that have no bar. The bars' names had `prefix` before them."""
 
     bars: list[Bar]
     rest: Bar
@@ -31,21 +31,20 @@ class Breakdown(NamedTuple):
 
 def breakdown(flops: Mapping[tuple[str, str, str], int], column: str) -> Breakdown:
     entries = [(word, phase, n) for (of, word, phase), n in flops.items() if of == column]
-    words, prefix = {word for word, _, _ in entries}, ""
-    names = {word: word for word in words}
-    if column == "module":
-        if len(words) > ROWS:
-            # A model repeats its layers, and the kind of layer is what is worth seeing.
-            names = {word: _INDEX.sub("*", word) for word in words}
-        owners = [name.split(".")[:-1] for name in names.values() if name]
-        shared = takewhile(lambda parts: len(set(parts)) == 1, zip(*owners, strict=False))
-        prefix = "".join(f"{parts[0]}." for parts in shared)
+    # A model repeats its layers, and the kind of layer is what is worth seeing.
+    folds = column == "module" and len({word for word, _, _ in entries}) > ROWS
     phases: dict[str, Counter[str]] = defaultdict(Counter)
     for word, phase, n in entries:
-        phases[names[word].removeprefix(prefix)][phase] += n
+        phases[_INDEX.sub("*", word) if folds else word][phase] += n
     bars = sorted(map(Bar._make, phases.items()), key=lambda bar: (-bar.flops, bar.name))
-    shown, rest = (bars, []) if len(bars) <= ROWS else (bars[: ROWS - 1], bars[ROWS - 1 :])
-    return Breakdown(shown, Bar("", sum((b.phases for b in rest), Counter())), len(rest), prefix)
+    shown, others = (bars, []) if len(bars) <= ROWS else (bars[: ROWS - 1], bars[ROWS - 1 :])
+
+    owners = [bar.name.split(".")[:-1] for bar in shown if bar.name and column == "module"]
+    shared = takewhile(lambda parts: len(set(parts)) == 1, zip(*owners, strict=False))
+    prefix = "".join(f"{parts[0]}." for parts in shared)
+    shown = [Bar(bar.name.removeprefix(prefix), bar.phases) for bar in shown]
+    rest = Bar("", sum((bar.phases for bar in others), Counter()))
+    return Breakdown(shown, rest, len(others), prefix)
 
 
 def by_phase(flops: Mapping[tuple[str, str, str], int]) -> Counter[str]:

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.colors import LinearSegmentedColormap, LogNorm, Normalize, to_rgba
-from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
+from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from opledger.analysis.report.lateness import Lateness
 from opledger.analysis.report.svg import BLUE, INK, MUTED, ORANGE, PAPER, RED, TEAL, chart
@@ -64,7 +64,7 @@ def cumulative(axes: Axes, tally: Tally, marks: Marks, limits: Mapping[str, int]
     for (name, limit), dashes in zip(limits.items(), ("--", ":", "-.", "-"), strict=False):
         axes.axhline(float(limit), color=RED, linestyle=dashes, linewidth=1.2, label=name)
     axes.set_ylim(0, 1.08 * max(axes.dataLim.ymax, *map(float, limits.values()), 1))
-    axes.yaxis.set_major_locator(MaxNLocator(5))
+    axes.yaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
     axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: short(value)))
     axes.set_ylabel("FLOPs")
     axes.grid(axis="y")
@@ -79,12 +79,12 @@ def timeline(axes: Axes, tally: Tally, late: Lateness) -> None:
     starts = np.arange(0, count, band)
     ops = np.add.reduceat(tally.ops, starts) / np.diff(starts, append=count)[:, None]
     behind = np.maximum.reduceat(late.behind, starts)
-    axes.figure.set(figheight=min(0.75 + 0.3 * count, 4.2))
+    axes.figure.set(figheight=min(0.75 + 0.22 * count, 4.2))
 
     x = _time_axis(axes, tally, tally.edges.astype(float))
     extent = (x[0], x[-1], len(starts) * band - 0.5, -0.5)
     busiest = float(np.quantile(ops[ops > 0], 0.95))
-    image = _fading(BLUE, 0.12, 0.8)(np.minimum(ops / busiest, 1)) * (ops > 0)[..., None]
+    image = _fading(BLUE, 0.12, 0.7)(np.minimum(ops / busiest, 1)) * (ops > 0)[..., None]
     image = np.where((behind > 0.1)[..., None], _fading(ORANGE, 0.3, 1)(behind), image)
     axes.set(ylabel="Rank", ylim=(count - 0.5, -0.5))
     axes.imshow(image, extent=extent, aspect="auto", interpolation="none")
@@ -110,7 +110,7 @@ def matrix(axes: Axes, traffic: Traffic, count: int) -> None:
     is_wide = sent.max() > 30 * sent.min()
     scale = LogNorm(sent.min(), sent.max()) if is_wide else Normalize(0, sent.max())
     end = len(sent) * traffic.band - 0.5
-    colours = _fading(BLUE, 0.1, 0.55 if count <= 4 else 1)
+    colours = _fading(BLUE, 0.1, 0.55 if count <= 4 else 0.9)
     image = axes.imshow(sent, colours, scale, interpolation="none", extent=(-0.5, end, end, -0.5))
     axes.set(
         xlabel="To rank", xlim=(-0.5, count - 0.5), ylabel="From rank", ylim=(count - 0.5, -0.5)
@@ -128,7 +128,9 @@ def matrix(axes: Axes, traffic: Traffic, count: int) -> None:
             axes.text(column, row, data(sent[row, column]), ha="center", va="center", size=8)
         return
     key = axes.figure.colorbar(image, format=FuncFormatter(lambda size, _: data(size)), shrink=0.8)
-    key.ax.yaxis.set_minor_formatter(NullFormatter())
+    if is_wide:
+        key.set_ticks(np.geomspace(sent.min(), sent.max(), 5).tolist())
+    key.minorticks_off()
     key.outline.set_visible(False)
 
 

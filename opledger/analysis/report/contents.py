@@ -1,14 +1,15 @@
-"""What the page says about a ledger that has just been verified."""
+"""Verifying a ledger, and gathering what the page says about it."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from opledger.analysis.report.breakdown import by_phase
 from opledger.analysis.report.family import Family, family_tree
 from opledger.analysis.report.lateness import Lateness, lateness
 from opledger.analysis.report.limits import Limit, limits_of
-from opledger.analysis.report.tally import Tally, tally
+from opledger.analysis.report.tally import DeviceTally, Tally
 from opledger.analysis.report.traffic import Traffic, traffic
 from opledger.analysis.report.verdict import Basis
 from opledger.audit import History, Report, Run, RunState
@@ -19,6 +20,7 @@ from opledger.storage.records import Purpose
 from opledger.storage.robustness import Robustness, robustness_of
 from opledger.storage.store import Store
 from opledger.summaries import Checkpoint
+from opledger.summaries.checks.samples import Coverage
 
 DETAILED = 5
 """Only the latest so many runs have charts."""
@@ -47,6 +49,10 @@ class Entry(NamedTuple):
             return imported(self.run.opening) if self.run else None
         except ValueError:
             return None  # Verification has made it a finding.
+
+    @property
+    def coverage(self) -> Coverage | None:
+        return Coverage.of(self.report.checks, self.report.flops)
 
     @property
     def is_timed(self) -> bool:
@@ -107,21 +113,25 @@ class Contents:
         return all(entry.is_sound for entry in behind if entry)
 
 
-def gather(store: Store, report: Report, basis: Basis) -> Contents:
+def gather(store: Store, basis: Basis, verify: Callable[..., Report]) -> Contents:
+    """`verify` is `audit.verify`, already given the store and all that `basis` tells of."""
     history = History(store).read(store.runs())
+    with_ops = [
+        run
+        for run in history.runs.values()
+        if basis.run in (None, run.id)
+        if run.opening.purpose in (Purpose.WORKLOAD, Purpose.IMPORTED)
+    ]
+    with_ops.sort(key=lambda run: run.opening.time, reverse=True)
+    report = verify(readers={run.id: DeviceTally for run in with_ops[:DETAILED]})
+    tallies = {name: Tally(cast(list[DeviceTally], read)) for name, read in report.read.items()}
+
+    history.read(store.runs())
     entries = {each.run: _entry(each, history) for each in report.runs}
     runs = [entry.run for entry in entries.values() if entry.run]
     checkpoints = {parent.name: parent for run in runs for parent in run.inherited()}
     checkpoints |= {saved.name: saved for run in runs for saved in history.checkpoints(run.id)}
     certified = _certified(history, entries, list(checkpoints.values()))
-
-    with_ops = [
-        (entry, entry.run)
-        for name, entry in entries.items()
-        if entry.run and basis.run in (None, name)
-        if entry.report.purpose in (Purpose.WORKLOAD, Purpose.IMPORTED)
-    ]
-    with_ops.sort(key=lambda pair: pair[1].opening.time, reverse=True)
     return Contents(
         report=report,
         basis=basis,
@@ -130,14 +140,15 @@ def gather(store: Store, report: Report, basis: Basis) -> Contents:
         family=family_tree(list(checkpoints.values()), {name for name in certified if name}),
         certified=certified,
         details=[
-            detail_of(entry, history.checkpoints(run.id), tally(store, run), basis)
-            for entry, run in with_ops[:DETAILED]
+            _detail(entries[run.id], history.checkpoints(run.id), tallies[run.id], basis)
+            for run in with_ops
+            if run.id in tallies
         ],
         undetailed=len(with_ops[DETAILED:]),
     )
 
 
-def detail_of(entry: Entry, checkpoints: list[Checkpoint], tally: Tally, basis: Basis) -> Detail:
+def _detail(entry: Entry, checkpoints: list[Checkpoint], tally: Tally, basis: Basis) -> Detail:
     phases = by_phase(tally.by)
     executed = max(phases.total(), entry.report.flops)
     limits = [

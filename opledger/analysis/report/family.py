@@ -11,8 +11,8 @@ from opledger.summaries.line import union
 ROWS, LANES = 200, 12
 _LOOK_BACK = 8
 """Earlier saves of a run in which to look for the one that a save goes on from."""
-_STRETCH = 3
-"""Fewer saves in a line are not worth folding."""
+_FEW, _STRETCH = 12, 3
+"""So few checkpoints in all, or fewer saves in a line, are not worth folding."""
 
 
 class Row(NamedTuple):
@@ -43,7 +43,8 @@ def family_tree(checkpoints: Sequence[Checkpoint], keep: Collection[str] = ()) -
     by_name = {saved.name: saved for saved in checkpoints}
     parents, loaded = _edges(by_name)
     order = _parents_first(sorted(by_name, key=lambda name: (by_name[name].time, name)), parents)
-    skipped = _fold(order, parents, {*keep, *(name for name in order if loaded[name])})
+    keep = {*keep, *(name for name in order if loaded[name] or len(order) <= _FEW)}
+    skipped = _fold(order, parents, keep)
     order = [name for name in order if name in parents]
     left_out = sum(1 + skipped[name] for name in order[:-ROWS])
     order = order[-ROWS:]

@@ -6,16 +6,16 @@ when it arrives until the last one does. A moment counts once, however many call
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from opledger.analysis.report.tally import Floats, Tally
 from opledger.storage.drain import Ints
 
-NOISE = 5000
+NOISE = 2000
 """Microseconds. Machines' clocks may differ by this much, so a shorter delay counts as none."""
-SHARE = 0.1
+SHARE = 0.05
 """Of the run's time, that a straggler has cost."""
 TIMES = 3
 """A straggler was late at least so often. Fewer are a hiccup."""
@@ -27,6 +27,11 @@ class Straggler(NamedTuple):
     late: int
     calls: int
     stream: str
+
+    @property
+    def is_steady(self) -> bool:
+        """Whether a clock that is ahead would look the same."""
+        return self.late >= 0.95 * self.calls
 
 
 class Lateness(NamedTuple):
@@ -51,8 +56,7 @@ def lateness(tally: Tally) -> Lateness:
     shares, waited = np.zeros(tally.ops.shape), np.zeros(len(tally.devices), np.int64)
     groups = []
     for name, ranks, times in _arrivals(tally):
-        middle = (len(ranks) - 1) // 2
-        half, last = np.partition(times, middle, axis=0)[middle], times.max(axis=0)
+        half, last = _median(times), times.max(axis=0)
         # The first call only shows who started first.
         now, is_late = times[:, 1:], times[:, 1:] - half[1:] > NOISE
         waits = (last[1:] - np.maximum(now, last[:-1])) * (last[1:] - now > NOISE)
@@ -85,6 +89,12 @@ def _arrivals(tally: Tally) -> Iterator[tuple[str, Ints, Ints]]:
             yield name, np.array(list(members)), np.stack([row[:calls] for row in rows])
 
 
+def _median(values: Ints) -> Any:
+    """Over ranks. Of two, the lower."""
+    middle = (len(values) - 1) // 2
+    return np.partition(values, middle, axis=0)[middle]
+
+
 def _spread(ends: Ints, lengths: Ints, edges: Ints) -> Floats:
     """The share of each slot that disjoint, ascending intervals cover."""
     total = np.cumsum(lengths)
@@ -97,8 +107,8 @@ def _spread(ends: Ints, lengths: Ints, edges: Ints) -> Floats:
 def _stragglers(group: _Stream, waited: Ints, span: int) -> Iterator[Straggler]:
     """A device that is late because it waited more than its peers did only passes a delay on."""
     elsewhere = waited[group.ranks] - group.waited
-    usual = np.sort(elsewhere)[(len(elsewhere) - 1) // 2]
-    cost = group.behind - group.waited - np.maximum(elsewhere - usual, 0)
-    for at in np.flatnonzero((cost >= SHARE * span) & (group.late >= TIMES)):
+    usual = _median(group.behind)
+    cost = group.behind - usual - np.maximum(elsewhere - _median(elsewhere), 0)
+    for at in np.flatnonzero((cost >= max(SHARE * span, usual)) & (group.late >= TIMES)):
         rank, late = int(group.ranks[at]), int(group.late[at])
         yield Straggler(rank, int(cost[at]), late, group.calls, group.name)

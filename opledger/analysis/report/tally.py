@@ -1,22 +1,16 @@
-"""One pass over a run's logs, for all that the page draws from ops."""
+"""All that the page draws from ops, summed up as verification reads each segment."""
 
-import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from opledger.audit import Run
-from opledger.audit.logs import Expected, StoredLog
-from opledger.errors import DamageError
 from opledger.storage.drain import Ints
 from opledger.storage.rows import Call
 from opledger.storage.segment import Segment, Words
-from opledger.storage.store import Store
 from opledger.summaries.log import Page
 from opledger.summaries.measure import exact_sums
 
@@ -110,20 +104,3 @@ class Tally:
 
 def _shift(span: int) -> int:
     return (span // SLOTS).bit_length()
-
-
-def tally(store: Store, run: Run) -> Tally:
-    """Each log counts up to its first segment that is not as it was sealed."""
-    expected = Expected.of(run)
-
-    def read(rank: int) -> DeviceTally:
-        device, chain = DeviceTally(), StoredLog(store, expected, rank).chain
-        for index in range(chain.heads[-1].segments):
-            try:
-                device.add(chain.segment(index))
-            except DamageError:
-                break  # Verification has made it a finding.
-        return device
-
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
-        return Tally(threads.map(read, range(len(run.opening.devices))))

@@ -1,6 +1,7 @@
 """Figures at a glance. The page has the exact ones in its tables and tooltips."""
 
 from opledger.analysis.lineage import utc
+from opledger.words import figure
 
 _TIMES = {
     "days": 86_400_000_000,
@@ -40,13 +41,13 @@ def percent(part: float, whole: float) -> str:
 
 
 def unit_of_time(microseconds: int) -> tuple[str, int]:
-    fitting = (unit for unit in _TIMES.items() if microseconds >= 2 * unit[1])
+    fitting = (unit for unit in _TIMES.items() if microseconds >= 1.5 * unit[1])
     return next(fitting, ("milliseconds", 1000))
 
 
 def duration(microseconds: int) -> str:
     unit, length = unit_of_time(microseconds)
-    return f"{microseconds / length:,.1f} {unit}"
+    return f"{figure(microseconds / length)} {unit}"
 
 
 def moment(microseconds: int) -> str:

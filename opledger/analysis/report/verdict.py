@@ -1,15 +1,17 @@
 """The verdict in plain words: what was checked, on whose word, and what was not."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from opledger.analysis.report.units import data
 from opledger.audit import Report, RunState
 from opledger.audit.policy import is_violation
 from opledger.findings import Finding
 from opledger.storage.policy import Policy
 from opledger.storage.records import Purpose
+from opledger.storage.streams import name_ranks
 from opledger.words import plural
 
 LISTED = 30
@@ -20,6 +22,9 @@ _UNSOUND = {
     RunState.UNTRUSTED: "is signed by a key that was not trusted, so anyone could have written it",
     RunState.INCOMPLETE: "is incomplete: it is still running, it died, or its end was cut off",
 }
+_SPOT_CHECKS = ("checkable_flops", "spot_checks", "fewest_spot_checks", "recomputed")
+"""These figures have a sentence of their own."""
+_FIGURES = {"kernels": "Compiled kernels, by digest"}
 
 
 @dataclass(frozen=True)
@@ -67,8 +72,21 @@ def reasons(report: Report) -> list[str]:
         said.append("A policy or a declaration was broken.")
     if any(finding.code == "unknown-root" for finding in report.findings):
         said.append("The root that was given does not cover these runs.")
-    if not said:
-        said.append(f"The audits found {plural(len(report.findings), 'problem')}.")
+    unsound = {
+        run.run for run in report.runs if run.state in (RunState.DAMAGED, RunState.UNTRUSTED)
+    }
+    others = [
+        finding
+        for finding in report.findings
+        if finding.run not in unsound and not is_violation(finding)
+        if finding.code not in ("incomplete", "unknown-root")
+    ]
+    if others or not said:
+        others = others or report.findings
+        ranks = {rank for finding in others for rank in finding.devices}
+        is_one_run = len({finding.run for finding in others}) == 1
+        named = f", and point to {name_ranks(ranks)}" if ranks and is_one_run else ""
+        said.append(f"The checks found {plural(len(others), 'problem')}{named}.")
     if failed := [run.run for run in report.runs if run.state is RunState.FAILED]:
         said.append(f"{_subject(failed, report)} has a script that ended with an error.")
     if imported := [run.run for run in report.runs if run.purpose is Purpose.IMPORTED]:
@@ -83,6 +101,17 @@ def _subject(runs: Sequence[str], report: Report) -> str:
     if len(runs) > 1:
         return f"Each of {len(runs):,} runs"
     return "The run" if len(report.runs) == 1 else f"Run {runs[0]}"
+
+
+def figures(checks: Mapping[str, int]) -> dict[str, str]:
+    """How much the other checks covered, by label."""
+    return {
+        _FIGURES.get(key, key.replace("_", " ").capitalize()): (
+            data(value) if "bytes" in key else f"{value:,}"
+        )
+        for key, value in checks.items()
+        if key not in _SPOT_CHECKS
+    }
 
 
 def finding_kinds(findings: Iterable[Finding]) -> list[Kind]:

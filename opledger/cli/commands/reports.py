@@ -22,10 +22,11 @@ def report(
     ] = None,
     policy: Policies = None,
     parents: Parents = None,
+    samples: Annotated[str | None, typer.Option(metavar="DIR", help="As for verify.")] = None,
     json: Json = False,
 ) -> None:
     """Verify a ledger, and write one self-contained HTML page about it."""
     from opledger.cli.report import write_report
 
-    options = (trust or (), root, one_policy(policy), parents or ())
+    options = (trust or (), root, one_policy(policy), parents or (), samples)
     raise typer.Exit(write_report(ledger, output, run, *options, json))

@@ -71,6 +71,15 @@ def test_a_slow_rank_costs_its_delay_once_however_many_buckets_it_is_late_for(co
     assert shares[-1] @ np.diff(tally.edges) == pytest.approx((9 * 52 + 2) * MS)
 
 
+def test_ranks_that_are_slow_in_different_parts_of_a_run_are_both_named():
+    call, slow = all_reduce(range(5)), {1: range(1, 6), 3: range(6, 10)}
+    logs = [
+        [Row((100 * n + 40 * (n in slow.get(rank, ()))) * MS, call=call) for n in range(10)]
+        for rank in range(5)
+    ]
+    assert stragglers(logs) == {1: 200, 3: 160}
+
+
 def test_ranks_that_only_pass_a_delay_on_are_not_named():
     """Tensor parallel pairs, and then data parallel groups. Rank 5 holds up its partner."""
     logs = [
@@ -97,7 +106,7 @@ def test_a_pipeline_stage_that_waited_for_the_slow_one_is_not_named():
 @pytest.mark.parametrize(
     ("first", "second"),
     [
-        pytest.param([0] * 10, [4] * 10, id="a clock 4 ms ahead"),
+        pytest.param([0] * 10, [2] * 10, id="a clock 2 ms ahead"),
         pytest.param([0] * 10, [19] + [0] * 9, id="a late start"),
         pytest.param([0] * 10, [0] * 5 + [19, 19, 0, 0, 0], id="a hiccup"),
         pytest.param([0, 15] * 5, [15, 0] * 5, id="each late in turn"),

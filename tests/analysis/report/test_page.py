@@ -13,15 +13,16 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from msgspec.structs import replace
 
-from opledger.analysis.report import Basis, contents, gather
+from opledger.analysis.report import Basis, contents, gather, render
 from opledger.analysis.report.tally import DeviceTally, Tally
-from opledger.api import attest_devices
+from opledger.api import attest_devices, record
 from opledger.api.session import notarised
 from opledger.attest import local
-from opledger.audit import Charter
+from opledger.attest.terms import Capacity
+from opledger.audit import Charter, verify
 from opledger.errors import UsageError
 from opledger.storage import layout
-from opledger.storage.identity import spell_key
+from opledger.storage.identity import spell_key, trusted_keys
 from opledger.storage.imported import CAVEAT, Format, Imported, Source
 from opledger.storage.policy import Policy
 from opledger.storage.records import Purpose, pack, public_key
@@ -119,6 +120,38 @@ def test_a_live_run_says_what_no_audit_has_covered(report):
     assert says(page, ".caution") == "6 of these ops are sealed, but no audit has covered them."
 
 
+def test_a_rank_at_fault_is_named_in_the_verdict(report):
+    sim = Simulator("ledger", 3)
+    for rank in sim.ranks:
+        sim.call(rank, all_reduce(sim.ranks, elements=4 + (rank == 1)))
+    sim.close()
+    page = report(status=1)
+    assert says(page, ".lead") == "The checks found 1 problem, and point to rank 1."
+    assert "nothing shows that the devices computed the right numbers" in says(page, ".checks")
+
+
+def test_spot_checks_are_the_devices_word_unless_their_samples_are_given(report):
+    import torch
+
+    with record("ledger", keep_samples="samples"):
+        torch.ones(8, 8) @ torch.ones(8, 8)
+    text = says(report(), ".checks")
+    assert "That is about faults, and not about a dishonest host" in text
+    assert "These outcomes are attested by the devices" in text
+    text = says(report("--samples", "samples"), ".checks")
+    assert "gave the same outcomes" in text
+    assert "outcomes are attested" not in text
+
+
+def test_only_the_latest_runs_have_charts_and_the_page_says_so(report):
+    runs = [seal("ledger", [[]]) for _ in range(7)]
+    page = report(status=1)
+    charted = [each.get_attribute("id") for each in page.locator("article").all()]
+    assert charted == [f"run-{run}" for run in runs[:1:-1]]
+    assert "Only the latest 5 have charts" in says(page, "#runs")
+    assert all(run in says(page, "#runs") for run in runs)
+
+
 def test_the_verifiers_policy_is_applied_and_drawn(report):
     small_run("ledger", policy=Policy("Law", max_checkpoint_flops=10**25))
     Path("strict.toml").write_text('name = "Strict"\nmax_checkpoint_flops = 10000')
@@ -158,13 +191,33 @@ def test_the_family_has_parents_unknown_ancestry_and_robustness_beside_its_model
     assert "not verified 2 of 3 inputs" in says(page, ".robust")
 
 
-def test_an_attestation_keeps_what_was_proven_apart_from_what_was_said(report):
+def test_an_attestation_keeps_what_was_proven_apart_from_what_was_said(report, show):
     with local(workers=1) as endpoints:
         attest_devices(endpoints)
     page = report()
     assert "1 of 1 device passed" in says(page)
     assert "passed, no claim" in says(page, ".attested")
     assert "Says that it is" in says(page, ".attested")
+
+    # The same judgement, as if of 1,024 cards of which one dropped out and one is slow.
+    verified = verify(Store("ledger"), trusted_keys())
+    judged, card = verified.runs[0].attestation, Capacity(1000, 80 << 30, 3e12)
+    devices = [
+        replace(
+            judged.devices[0], slot=slot, claimed=card, proven=replace(card, tops=600 + slot % 7)
+        )
+        for slot in range(1024)
+    ]
+    devices[900] = replace(devices[900], ok=False, proven=None)
+    devices[500] = replace(devices[500], proven=replace(card, tops=400))
+    runs = [replace(verified.runs[0], attestation=replace(judged, devices=tuple(devices)))]
+    many = gather(Store("ledger"), Basis(frozenset()), lambda readers: replace(verified, runs=runs))
+    Path("many.html").write_text(render(many))
+    page = show(Path("many.html"))
+    assert "1,023 of 1,024 devices passed" in says(page)
+    assert re.search(r"Bandwidth 900 .* failed no proof 500 .* passed 400 40.0%", says(page))
+    assert page.locator(".attested tbody tr").count() == 8
+    assert page.locator("figure").evaluate_all(OVERLAPS) == []
 
 
 @pytest.mark.parametrize("format", list(Format))
@@ -271,12 +324,14 @@ def test_one_straggler_stands_out_among_10_000_devices(report, monkeypatch):
         device.add(segment(steps([at], [call])))
     many = (devices[rank in (7321, 7322)] for rank in range(10_000))
     copies = (DeviceTally(**vars(each) | {"flops": Counter(each.flops)}) for each in many)
-    monkeypatch.setattr(contents, "tally", lambda *_: Tally(copies))
+    monkeypatch.setattr(contents, "Tally", lambda _: Tally(copies))
     seal("ledger", [[]])
 
     page = report(status=1)
-    assert "2 ranks keep the others waiting" in says(page, ".timeline h3")
-    assert "Rank 7,321 720.0 milliseconds 38.1% 9 of 9 calls 0@0-9999" in says(page, ".stragglers")
+    assert "2 ranks keep the others waiting, or have clocks that are ahead" in says(
+        page, ".timeline h3"
+    )
+    assert "Rank 7,321 720 milliseconds 38.1% 9 of 9 calls 0@0-9999" in says(page, ".stragglers")
     assert "rank 7,321" in page.locator(".timeline svg").text_content()
     source = page.locator(".timeline image").get_attribute("xlink:href").partition(",")[2]
     pixels = matplotlib.image.imread(io.BytesIO(base64.b64decode(source)))
@@ -327,4 +382,4 @@ def test_a_ledger_that_is_not_the_one_verified_gets_no_page(folder):
     verified = sim.verify()
     other = replace(verified, runs=[replace(verified.runs[0], root="0" * 64)])
     with pytest.raises(UsageError, match="changed while it was being read"):
-        gather(sim.store, other, Basis(frozenset()))
+        gather(sim.store, Basis(frozenset()), lambda readers: other)
