@@ -151,9 +151,10 @@ def gather(store: Store, basis: Basis, verify: Callable[..., Report]) -> Content
 def _detail(entry: Entry, checkpoints: list[Checkpoint], tally: Tally, basis: Basis) -> Detail:
     phases = by_phase(tally.by)
     executed = max(phases.total(), entry.report.flops)
+    spent = sum(max(n, 0) for n in entry.run.opening.earlier.values()) if entry.run else 0
     limits = [
-        *limits_of(entry.report.policy, True, executed, checkpoints),
-        *limits_of(basis.policy, False, executed, checkpoints),
+        *limits_of(entry.report.policy, True, executed, spent, checkpoints),
+        *limits_of(basis.policy, False, executed, spent, checkpoints),
     ]
     late, sent = lateness(tally), traffic(tally.devices)
     return Detail(entry, checkpoints, tally, phases, limits, late, sent)

@@ -20,18 +20,26 @@ class Limit(NamedTuple):
     allowed: int
     used: int
     at_least: bool = False
+    spent: int = 0
+    """The part of `used` that is from the runs of which this is a restart."""
 
     @property
     def label(self) -> str:
+        if self.spent:
+            return "Left of the limit" if self.signed else "Left of the verifier's limit"
         whose = "Limit" if self.signed else "Verifier's limit"
         return f"{whose} on {'the run' if self.on == 'run' else f'{self.on}s'}"
 
 
 def limits_of(
-    policy: Policy | None, signed: bool, executed: int, checkpoints: Sequence[Checkpoint]
+    policy: Policy | None,
+    signed: bool,
+    executed: int,
+    spent: int,
+    checkpoints: Sequence[Checkpoint],
 ) -> Iterator[Limit]:
     if policy and policy.max_run_flops is not None:
-        yield Limit(policy.name, signed, "run", policy.max_run_flops, executed)
+        yield Limit(policy.name, signed, "run", policy.max_run_flops, executed + spent, spent=spent)
     if policy and policy.max_checkpoint_flops is not None:
         on = policy.limit_applies_to
         figures = [
@@ -48,9 +56,12 @@ def marks_of(checkpoints: Sequence[Checkpoint], executed: int) -> Marks:
     if any(c.ceiling > REACH * executed for c in checkpoints):
         figures = {"Checkpoint saved": [c.executed.get(c.run, 0) for c in checkpoints]}
     else:
+        inherits = ", inherited too" * any(
+            c.ceiling > c.executed.get(c.run, 0) for c in checkpoints
+        )
         figures = {
-            "Checkpoint's ceiling": [c.ceiling for c in checkpoints],
-            "Checkpoint's lineage": [c.flops for c in checkpoints],
+            f"Checkpoint's ceiling{inherits}": [c.ceiling for c in checkpoints],
+            "Its lineage": [c.flops for c in checkpoints],
         }
     return Marks([c.time for c in checkpoints], figures if checkpoints else {})
 
@@ -58,7 +69,8 @@ def marks_of(checkpoints: Sequence[Checkpoint], executed: int) -> Marks:
 def in_reach(limits: Sequence[Limit], marks: Marks, executed: int) -> dict[str, int]:
     """A limit on checkpoints is drawn only with the figures that it applies to."""
     return {
-        limit.label: limit.allowed
+        limit.label: max(limit.allowed - limit.spent, 0)
         for limit in limits
-        if limit.allowed <= REACH * executed and (limit.on == "run" or len(marks.figures) != 1)
+        if limit.allowed - limit.spent <= REACH * executed
+        and (limit.on == "run" or len(marks.figures) != 1)
     }

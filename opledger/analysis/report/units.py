@@ -41,7 +41,7 @@ def percent(part: float, whole: float) -> str:
 
 
 def unit_of_time(microseconds: int) -> tuple[str, int]:
-    fitting = (unit for unit in _TIMES.items() if microseconds >= 1.5 * unit[1])
+    fitting = (unit for unit in _TIMES.items() if microseconds >= 1.01 * unit[1])
     return next(fitting, ("milliseconds", 1000))
 
 

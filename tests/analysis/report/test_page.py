@@ -69,7 +69,7 @@ def test_the_page_has_the_verdict_first_and_the_runs_figures(report):
     assert exact(page, "[data-phase=optimizer]") == [120]
     assert [exact(page, f"[data-by={by}]") for by in ("op", "dtype", "module")] == [[12_120]] * 3
     assert "all_reduce 12 192 B" in says(page, ".traffic")
-    assert "all 6 proofs held" in says(page, ".proofs")
+    assert "6 of 6 proofs held" in says(page, ".proofs")
 
     assert "Matches the one given" in says(report("--root", sim_root), "#root")
     page = report("--root", "0" * 64, status=1)
@@ -128,6 +128,19 @@ def test_a_rank_at_fault_is_named_in_the_verdict(report):
     page = report(status=1)
     assert says(page, ".lead") == "The checks found 1 problem, and point to rank 1."
     assert "nothing shows that the devices computed the right numbers" in says(page, ".checks")
+
+
+def test_a_restart_counts_what_was_spent_and_absent_devices_prove_nothing(report):
+    earlier = {layout.new_run(): 5000}
+    sim = Simulator("ledger", 2, policy=Policy(max_run_flops=10_000), earlier=earlier)
+    sim.train(1)
+    sim.audit()
+    sim.abandon()
+    sim.coordinator.start(sim.store, sim.run, None)
+    sim.coordinator.audit(None)
+    page = report(status=1)
+    assert exact(page, ".limit") == [7020, 10_000]
+    assert "2 of 4 proofs held when checked again. For 2, the device could not be" in says(page)
 
 
 def test_spot_checks_are_the_devices_word_unless_their_samples_are_given(report):
