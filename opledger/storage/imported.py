@@ -50,7 +50,7 @@ class Imported(Struct, frozen=True):
     missing: tuple[int, ...] = ()
     """Ranks that the files tell of, and that have no file."""
     uncompared: dict[str, int] = {}
-    """By kind, the calls whose partners cannot be told."""
+    """Collective and point-to-point calls whose partners cannot be told."""
 
     @property
     def timed(self) -> bool:

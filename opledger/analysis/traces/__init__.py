@@ -1,0 +1,1 @@
+"""Other tools' traces: PyTorch's come in, and Perfetto's go out."""

@@ -1,0 +1,154 @@
+"""Who is blamed for a stall, and what a dump may hold."""
+
+import os
+import pickle
+import random
+
+import pytest
+
+from opledger.analysis.traces.plain import load_plain
+from tests.analysis.traces.made import save_dumps
+
+GROUPS = {"0": [0, 1, 2, 3], "1": [0, 1], "2": [2, 3], "3": [1, 2]}
+DONE, OPEN = ("0", "all_reduce", True), ("0", "all_reduce", False)
+
+
+def waits(group, name="all_reduce"):
+    return group, name, False
+
+
+CASES = {
+    "a job that is well": ([[DONE]] * 4, []),
+    "one rank never came": ([[DONE, OPEN]] * 3 + [[DONE]], [("stalled", [3])]),
+    "most ranks never came": ([[DONE, OPEN]] + [[DONE]] * 3, [("stalled", [1, 2, 3])]),
+    "a chain of waits": (
+        [[DONE, waits("1")], [DONE, waits("3")], [DONE, waits("2")], [DONE]],
+        [("stalled", [3])],
+    ),
+    "a wait behind a call that all have queued": (
+        [[waits("1"), OPEN], [waits("3"), waits("1")], [waits("2"), waits("3")], []],
+        [("stalled", [3])],
+    ),
+    "one rank never finished": ([[DONE, OPEN]] * 3 + [[OPEN, OPEN]], [("stalled", [3])]),
+    "a root that ran ahead is no sign of a fault": (
+        [
+            [DONE, ("1", "broadcast", True), OPEN],
+            [DONE, waits("3"), waits("1", "broadcast")],
+            [DONE],
+            [DONE, OPEN],
+        ],
+        [("stalled", [2])],
+    ),
+    "sizes differ": ([[OPEN]] * 3 + [[(*OPEN, 5)]], [("call-mismatch", [3])]),
+    "kinds differ": ([[waits("0", "broadcast")]] + [[OPEN]] * 3, [("call-mismatch", [0])]),
+    "all are in the call": ([[DONE, OPEN]] * 4, [("stalled", [0, 1, 2, 3])]),
+    "two orders": (
+        [[OPEN, waits("1")], [waits("1"), OPEN], [OPEN], [OPEN]],
+        [("deadlock", [0, 1])],
+    ),
+    "a message never sent": (
+        [[DONE, waits("0", "recv 0<-2")], [DONE], [DONE], [DONE]],
+        [("stalled", [2])],
+    ),
+    "both receive first": (
+        [[DONE], [DONE], [DONE, waits("2", "recv 0<-1")], [DONE, waits("2", "recv 1<-0")]],
+        [("deadlock", [2, 3])],
+    ),
+    "the rank at fault left no dump": (
+        [[OPEN], [OPEN], None, [OPEN]],
+        [("stalled", [2]), ("incomplete", [])],
+    ),
+    "a dump is missing from a job that is well": (
+        [[DONE], None, [DONE], [DONE]],
+        [("incomplete", [1])],
+    ),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("first", [0, 5000])
+def test_the_ranks_at_fault_are_named_and_not_those_that_wait(case, first, load, tmp_path):
+    calls, faults = CASES[case]
+    assert load(save_dumps(tmp_path / "job", GROUPS, calls, first))["faults"] == faults
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_rank_that_stops_in_a_random_schedule_is_the_one_named(seed, load, tmp_path):
+    """Hosts queue calls ahead, and a call finishes when it is the oldest on all its members."""
+    rng = random.Random(seed)
+    groups = {str(n): sorted(rng.sample(range(6), rng.randint(2, 4))) for n in range(1, 6)}
+    groups["0"] = list(range(6))
+    schedule = [*rng.choices(list(groups), k=30), "0"]
+    culprit, stop = rng.randrange(6), rng.randrange(1, 25)
+    calls, blocked, room = [[] for _ in range(6)], set(), [rng.randint(1, 4) for _ in range(6)]
+    for step, group in enumerate(["0", *schedule]):
+        stopped = {culprit} if step >= stop else set()
+        is_done = (blocked | stopped).isdisjoint(groups[group])
+        for rank in set(groups[group]) - stopped:
+            if room[rank]:
+                calls[rank].append((group, "all_reduce", is_done))
+                room[rank] -= not is_done
+                blocked |= set() if is_done else {rank}
+    assert load(save_dumps(tmp_path / "job", groups, calls))["faults"] == [("stalled", [culprit])]
+
+
+def edit(file, change):
+    change(dump := pickle.loads(file.read_bytes()))
+    file.write_bytes(pickle.dumps(dump))
+
+
+def test_dumps_whose_buffers_begin_at_different_calls_are_lined_up(load, tmp_path):
+    folder = save_dumps(tmp_path / "job", GROUPS, [[(*DONE, size) for size in range(5)]] * 4)
+    edit(folder / "nccl_trace_rank_2", lambda dump: dump.update(entries=dump["entries"][2:]))
+    found = load(folder)
+    assert (found["faults"], found["gap"]["uncompared-call", "collective"]) == ([], 6)
+
+
+def test_a_batch_of_messages_has_finished_when_its_last_entry_has(load, tmp_path):
+    batch = [waits("1", "send 0->1"), waits("1", "recv 0<-1"), ("1", "coalesced", True)]
+    other = [waits("1", "recv 1<-0"), waits("1", "send 1->0"), ("1", "coalesced", True)]
+    folder = save_dumps(tmp_path / "job", {"1": [0, 1]}, [batch, other])
+    for file in folder.iterdir():
+        edit(file, lambda dump: [e.update(is_p2p=True, p2p_seq_id=1) for e in dump["entries"]])
+    found = load(folder)
+    assert (found["faults"], found["ops"]) == ([], 4)
+
+
+def test_a_dump_that_is_cut_off_is_said_to_be(load, tmp_path):
+    folder = save_dumps(tmp_path / "job", GROUPS, [[DONE, OPEN]] * 3 + [[DONE]])
+    file = folder / "nccl_trace_rank_1"
+    file.write_bytes(file.read_bytes()[:200])
+    found = load(folder)
+    assert found["faults"] == [("stalled", [3]), ("incomplete", [])]
+    assert "stops before its end on rank 1" in found["findings"][1]["message"]
+
+
+@pytest.mark.parametrize("protocol", [2, 5])
+def test_a_pickle_that_names_a_class_is_refused_and_does_not_run(protocol, refusal, tmp_path):
+    class Payload:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    (file := tmp_path / "dump_0").write_bytes(pickle.dumps({"entries": [Payload()]}, protocol))
+    assert "asks for posix.mkdir" in refusal(file)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_small_pickle_cannot_take_much_memory_or_the_stack():
+    assert load_plain(b"\x80\x02]r\xff\xff\xff\x7f.") == []
+    with pytest.raises(ValueError, match="unhashable"):
+        load_plain(b"\x80\x02})" + b"\x85" * 1000 + b"Ns.")
+
+
+def test_what_is_no_dump_is_refused_with_the_reason(refusal, tmp_path):
+    (file := tmp_path / "dump_0").write_bytes(pickle.dumps({"weights": [1.0]}))
+    assert "not a Flight Recorder dump" in refusal(file)
+    assert "TORCH_FR_BUFFER_SIZE" in refusal(save_dumps(tmp_path / "empty", GROUPS, [[]] * 4))
+    folder = save_dumps(tmp_path / "job", GROUPS, [[DONE]])
+
+    def repeat(dump):
+        dump["entries"][0]["input_sizes"] *= 5000
+        dump["entries"] *= 5000
+
+    edit(folder / "nccl_trace_rank_0", repeat)
+    assert "repeats its own parts" in refusal(folder)
