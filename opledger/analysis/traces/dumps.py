@@ -4,6 +4,7 @@ import codecs
 import re
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,12 +18,12 @@ from opledger.analysis.traces.reading import (
     MESSAGES,
     MOVES,
     Group,
+    Natural,
     Reading,
     Rows,
     Sighting,
     kind_named,
 )
-from opledger.analysis.traces.sightings import Natural, Rank
 from opledger.errors import UsageError
 from opledger.graph import Form, TensorSpec
 from opledger.storage.rows import text
@@ -153,7 +154,7 @@ def _take(dump: Dump, found: _Dump, entries: list[_Entry]) -> None:
     dump.version = text(found.version)
     dump.is_whole = bool(entries) and all(e.record_id == at for at, e in enumerate(entries))
     for name, config in found.pg_config.items():
-        ranks = msgspec.json.decode(config.ranks, type=list[Rank])
+        ranks = _ranks(config.ranks)
         if name or ranks:  # Gloo has one entry with no name.
             dump.groups[name] = Group(ranks or None)
     counters = _counters(found, entries)
@@ -205,6 +206,12 @@ def _take(dump: Dump, found: _Dump, entries: list[_Entry]) -> None:
             tally.kind, tally.unfinished, tally.age = call.kind, number * (not is_done), age
         if not is_done and not tally.mutual and call.kind in _MUTUAL:
             tally.mutual = number
+
+
+@lru_cache(1 << 16)
+def _ranks(listed: str) -> tuple[int, ...]:
+    """Every member spells out its group, and one copy serves them all."""
+    return tuple(msgspec.json.decode(listed, type=list[Natural]))
 
 
 def _counters(found: _Dump, entries: list[_Entry]) -> dict[str, int]:

@@ -13,7 +13,7 @@ from opledger.analysis.traces.operands import Side, Tensor, argument, decode_sid
 from opledger.analysis.traces.outline import Chosen, Outline, Role
 from opledger.analysis.traces.reading import MOVES, Reading, Rows
 from opledger.analysis.traces.schemas import Schema, parse_schema
-from opledger.analysis.traces.sightings import Sightings
+from opledger.analysis.traces.sightings import Seen, Sightings
 from opledger.errors import UsageError
 from opledger.graph import Argument, Category, Count, Form
 from opledger.storage.rows import Note
@@ -135,6 +135,7 @@ class _Translator:
     def _call(self, chosen: Chosen, title: str, sides: tuple[Side, Side]) -> None:
         values, others = (sides[0].values, sides[1].values), (chosen.record, chosen.wrapper)
         record, wrapper = (self._sides(node) if node >= 0 else None for node in others)
+        call: Seen | None
         if chosen.role == Role.RECORD:
             call = self._sightings.from_record(sides)
         else:

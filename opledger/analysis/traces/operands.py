@@ -38,7 +38,7 @@ def dtype_named(name: str) -> str:
 
 
 class Tensor(NamedTuple):
-    """`path` leads to its value, and `span` is the number of elements from its first to its last."""
+    """`path` leads to its value, and `span` counts the elements from its first to its last."""
 
     spec: TensorSpec
     path: tuple[int, ...]

@@ -70,7 +70,8 @@ def _role(name: str, schema: str) -> Role:
     parsed = parse_schema(schema)
     rule = find_rule(parsed.op)
     if "composite" in parsed.kinds:
-        return Role.FUSABLE if rule in RULES and rule.category != Category.MOVEMENT else Role.LABEL
+        computes = rule and rule in RULES and rule.category is not Category.MOVEMENT
+        return Role.FUSABLE if computes else Role.LABEL
     if "silent" in parsed.kinds:
         return Role.LABEL
     if "allocation" in parsed.kinds:
@@ -161,12 +162,13 @@ class Outline:
         rows |= fused | unseen | is_record | (role == Role.ALLOCATION)
         rows = rows & ~tree.inside(whole | fused | is_record) | (role == Role.GROUPS)
 
-        backward = role == Role.BACKWARD
-        forward = (number >= 0) & np.isin(number, number[backward])
+        backward = tree.inside(role == Role.BACKWARD)
+        forward = (number >= 0) & np.isin(number, number[backward & (role == Role.LABEL)])
+        forward |= tree.inside(forward)
         phases = {
-            Phase.BACKWARD: tree.inside(backward),
-            Phase.OPTIMIZER: tree.inside(role == Role.OPTIMIZER) & ~tree.inside(forward) & ~forward,
-            Phase.FORWARD: forward | tree.inside(forward),
+            Phase.BACKWARD: backward,
+            Phase.FORWARD: forward,
+            Phase.OPTIMIZER: tree.inside(role == Role.OPTIMIZER),
         }
         phase = np.select(list(phases.values()), list(map(PHASES.index, phases)))
         record = np.where(tree.holds(is_record), order[tree.next(is_record)], -1)

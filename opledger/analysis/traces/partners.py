@@ -1,8 +1,8 @@
 """Putting each rank's calls on streams, where an audit compares them by their order.
 
-A rank with no file is left out of its groups. Files may begin at different calls, so a stream starts
-at the first one that all of its members hold. A call whose partners cannot be told is put on a
-stream of its own, and counted as a gap.
+A rank with no file is left out of its groups. Files may begin at different calls, so a stream
+starts at the first one that all of its members hold. A call whose partners cannot be told is put on
+a stream of its own, and counted as a gap.
 """
 
 from bisect import bisect_left, bisect_right
@@ -127,9 +127,9 @@ def trace_partners(readings: Mapping[int, Reading], world: int) -> Partners:
         if any(None in group.peers for group in groups):
             partners.unpaired.add(team)
         # Older versions number messages too, and then the members' numbers drift apart.
-        if all(g.numbers and len(g.numbers) == g.collectives and not g.peers for g in groups):
-            if len(firsts := {group.numbers[0] for group in groups}) > 1:
-                partners.windows[team] = max(firsts), min(group.numbers[-1] for group in groups)
+        numbered = all(0 < len(g.numbers) == g.collectives and not g.peers for g in groups)
+        if numbered and len(firsts := {group.numbers[0] for group in groups}) > 1:
+            partners.windows[team] = max(firsts), min(group.numbers[-1] for group in groups)
     return partners
 
 

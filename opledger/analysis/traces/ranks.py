@@ -6,8 +6,7 @@ from pathlib import Path
 
 from opledger.analysis.traces.reading import Reading
 from opledger.errors import UsageError
-
-MAX_RANKS = 1 << 17
+from opledger.storage.limits import LIMITS
 
 _RANK = re.compile(r"rank[-_= ]?(\d{1,9})(?!\.?\d)", re.IGNORECASE | re.ASCII)
 
@@ -22,7 +21,7 @@ def assign_ranks(readings: Sequence[Reading], ends_in_rank: bool) -> tuple[list[
     paths = [reading.path for reading in readings]
     # Where no file gives the size of the job, most of its ranks are taken to be here.
     numbered = _named(paths) or _numbered(paths, max(least, 2 * len(paths) - 1))
-    numbered = numbered or (_numbered(paths, MAX_RANKS) if ends_in_rank else None)
+    numbered = numbered or (_numbered(paths, LIMITS.devices) if ends_in_rank else None)
     ranks = []
     for at, reading in enumerate(readings):
         places = [place for group in reading.groups.values() for place in group.places]
@@ -46,8 +45,8 @@ def assign_ranks(readings: Sequence[Reading], ends_in_rank: bool) -> tuple[list[
                 f"{other} and {reading.path} are both from rank {rank}. An import takes one file "
                 "for each rank of one job."
             )
-    if (world := max(least, max(ranks) + 1)) > MAX_RANKS:
-        raise UsageError(f"The files tell of {world:,} ranks, and the limit is {MAX_RANKS:,}.")
+    if (world := max(least, max(ranks) + 1)) > LIMITS.devices:
+        raise UsageError(f"The files tell of {world:,} ranks, and the limit is {LIMITS.devices:,}.")
     return ranks, world
 
 

@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Annotated, NamedTuple
 
 import msgspec
 import numpy as np
@@ -18,6 +18,8 @@ from opledger.storage.rows import BLOCKS_PER_OP, Call, Note, Phase, Scope, Site
 
 ROWS, FORMS, READS = 1 << 16, 1 << 13, 1 << 20
 """A segment ends at any of these."""
+
+Natural = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
 
 MESSAGES = ("send", "receive")
 MOVES = Count(Category.COMMUNICATION, 0)

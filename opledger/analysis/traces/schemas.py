@@ -36,7 +36,7 @@ def _kinds() -> dict[str, frozenset[str]]:
 
 @lru_cache(1 << 14)
 def parse_schema(text: str) -> Schema:
-    """Such as `aten::add_.Tensor(Tensor(a!) self, Tensor other, *, Scalar alpha=1) -> Tensor(a!)`."""
+    """Such as `aten::mul_.Tensor(Tensor(a!) self, Tensor other) -> Tensor(a!)`."""
     full, _, rest = re.sub(r'"[^"]*"', "", text).partition("(")
     listed, _, returns = rest.rpartition(") -> ")
     name, _, overload = full.partition(".")

@@ -4,24 +4,20 @@ An op of `c10d` has the tensors and no group. NCCL adds a record with the group 
 functional collective around it names the group, and a plain call on gloo has neither.
 """
 
-from typing import Annotated, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Struct
 
 from opledger.analysis.traces.operands import Side, Tensor, flatten
-from opledger.analysis.traces.reading import MESSAGES, Group, Reading, Sighting, kind_named
+from opledger.analysis.traces.reading import MESSAGES, Group, Natural, Reading, Sighting, kind_named
 from opledger.analysis.traces.schemas import Schema
 from opledger.storage.collectives import COLLECTIVES, ROOTED
-from opledger.storage.limits import LIMITS
 
 UNNAMED = "?"
 """Begins the name of a group that the trace does not name."""
 
 Sides = tuple[Side, Side]
-Rank = Annotated[int, Meta(ge=0, lt=LIMITS.devices)]
-Size = Annotated[int, Meta(ge=0, le=LIMITS.devices)]
-Natural = Annotated[int, Meta(ge=0, lt=1 << 62)]
 
 _OPS = COLLECTIVES | {"c10d.recv_any_source_": COLLECTIVES["c10d.recv_"]}
 
@@ -30,8 +26,8 @@ class _Listed(Struct):
     """A group that existed when the observer started. One of all ranks lists none."""
 
     pg_name: str
-    group_size: Size
-    ranks: list[Rank] = []
+    group_size: Natural
+    ranks: list[Natural] = []
     backend_id: int | None = None
 
 
@@ -46,7 +42,7 @@ class _Record(Struct, array_like=True):
     output_splits: list[Natural]
     start: int = -1
     stride: int = -1
-    size: Size = 0
+    size: Natural = 0
 
 
 class Seen(NamedTuple):
@@ -64,7 +60,7 @@ class Sightings:
         self._unnamed = UNNAMED
 
     def list_groups(self, text: str) -> None:
-        listed = _convert(text, list[_Listed])
+        listed = msgspec.json.decode(text, type=list[_Listed])
         for each in listed:
             group = self._groups.setdefault(each.pg_name, Group())
             group.ranks, group.size = each.ranks or range(each.group_size), each.group_size
@@ -113,10 +109,9 @@ class Sightings:
         group = self._groups.setdefault(name, Group())
         if kind_named(record.name) not in (*ROOTED, *MESSAGES) and record.rank >= 0:
             group.places.add(record.rank)
-        if group.ranks is None and record.start >= 0 and record.size:
-            if record.stride > 0 or record.size == 1:
-                stride = max(record.stride, 1)
-                group.ranks = range(record.start, record.start + record.size * stride, stride)
+        stride = 1 if record.size == 1 else record.stride
+        if group.ranks is None and record.start >= 0 and record.size and stride > 0:
+            group.ranks = range(record.start, record.start + record.size * stride, stride)
         group.size = max(group.size, record.size)
         return name
 
@@ -137,7 +132,7 @@ class Sightings:
             if isinstance(sends, tuple):
                 group = self._groups.setdefault(call.group, Group())
                 group.size = max(group.size, len(sends))
-        _convert([call.peer or 0, abs(call.tag)], list[Natural])
+        msgspec.convert([call.peer or 0, abs(call.tag)], list[Natural])
         return Seen(op, call, record.number if record else None, reads, writes)
 
 
@@ -148,7 +143,7 @@ def _record(sides: Sides) -> _Record:
         fields[6:6] = -1, -1
     # Later versions pair the number with whether it is a message's, and a name with a description.
     fields[:2] = (each[0] if isinstance(each, list) else each for each in fields[:2])
-    return _convert(fields[:9], _Record)
+    return msgspec.convert(fields[:9], _Record)
 
 
 def _bytes(tensors: list[Tensor], rows: list[int] | None) -> tuple[int, ...] | int:
@@ -158,11 +153,5 @@ def _bytes(tensors: list[Tensor], rows: list[int] | None) -> tuple[int, ...] | i
     elif rows:
         sizes = [sum(t.spec.bytes for t in tensors) * count // (sum(rows) or 1) for count in rows]
     else:
-        return int(_convert(tensors[0].spec.bytes, Natural))
-    return tuple(_convert(sizes, list[Natural]))
-
-
-def _convert(value: Any, kind: Any) -> Any:
-    if isinstance(value, str):
-        return msgspec.json.decode(value, type=kind)
-    return msgspec.convert(value, kind)
+        return msgspec.convert([tensors[0].spec.bytes], list[Natural])[0]
+    return tuple(msgspec.convert(sizes, list[Natural]))

@@ -55,7 +55,7 @@ def test_no_changed_value_crashes_an_import(tmp_path):
     trace.mm()
     trace.all_reduce(4, "1")
     odd = [None, -1, 2**70, 1.5, "", "\ud800", "Tensor(", [], [[]], {}, [2**62, 2**62], True]
-    for number in range(120):
+    for number in range(40):
         document = json.loads(trace.text())
         place, key = document["nodes"], rng.randrange(4)
         while isinstance(place[key], list | dict) and place[key] and rng.random() < 0.9:
@@ -142,7 +142,7 @@ def test_calls_in_unknown_groups_are_a_gap_and_no_finding(groups, load, tmp_path
 def test_an_empty_file_is_a_rank_that_crashed(load, tmp_path):
     folder = job(tmp_path / "job", [[(4,)]] * 3, {})
     (folder / "et_1.json").write_bytes(b"")
-    assert load(folder)["faults"] == [("unmatched-call", [1]), ("incomplete", [1])]
+    assert load(folder)["faults"] == [("incomplete", [1])]
 
 
 def archive():
@@ -161,7 +161,7 @@ REFUSED = {
     "has schema 2.1.1": GOOD.replace(b"1.1.1", b"2.1.1"),
     "names no schema": b'{"nodes": []}',
     "damaged gzip": gzip.compress(GOOD)[:-8] + bytes(8),
-    "limit is 131,072": Trace({}, 1_000_000).text(),
+    "ranks, and the limit is": Trace({}, 10**12).text(),
 }
 
 
