@@ -29,6 +29,7 @@ from opledger.cli.terminal import (
 )
 from opledger.errors import UsageError
 from opledger.storage.identity import trusted_keys
+from opledger.storage.imported import CAVEAT
 from opledger.storage.policy import read_policy
 from opledger.storage.records import Purpose
 from opledger.storage.store import Store
@@ -146,6 +147,8 @@ def show_report(report: Report, against_root: bool = False) -> None:
     if report.ok:
         checked = "Every seal holds, and every verdict follows from the ops."
         say(out, "Verified.", "bold green", checked + " The root matches." * against_root)
+        if any(run.purpose is Purpose.IMPORTED for run in report.runs):
+            say(out, "Imported:", "yellow", CAVEAT)
     else:
         if any(run.state is RunState.COMPLETE for run in report.runs):
             out.print("To check one run and what it builds on, pass --run ID.", style="dim")
