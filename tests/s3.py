@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import re
 import shutil
 import socket
@@ -68,9 +67,7 @@ def seaweed():
         }
         command = [weed, "server", *(f"-{name}={value}" for name, value in options.items())]
         with open(f"{folder}/log", "w") as log:
-            # It would make seven volumes, and wait 15 seconds before the second.
-            env = os.environ | {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
-            server = subprocess.Popen(command, cwd=folder, env=env, stdout=log, stderr=log)
+            server = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
         try:
             _wait_for(server, ports["s3.port"], Path(folder, "log"))
             connections = psutil.Process(server.pid).net_connections()
@@ -96,8 +93,9 @@ def _wait_for(server, port, log):
         try:
             socket.create_connection(("127.0.0.1", port)).close()
             client(port).create_dir(BUCKET)
-            with client(port).open_output_stream(f"{BUCKET}/ready") as file:
-                file.write(b"ready")
+            for _ in range(2):  # SeaweedFS 4.18 stalls the second write until it is 15 s old.
+                with client(port).open_output_stream(f"{BUCKET}/ready") as file:
+                    file.write(b"ready")
             return
         except OSError:
             assert time.monotonic() < deadline, log.read_text()

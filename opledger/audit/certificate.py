@@ -5,12 +5,14 @@ decimal strings, as JSON's numbers are not exact that far.
 """
 
 import base64
+import codecs
+import functools
 import hashlib
 import os
 from collections import Counter
 from collections.abc import Iterable, Set
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeVar
 
 import msgspec
 from cryptography.exceptions import InvalidSignature
@@ -18,12 +20,14 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey,
 from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
+from opledger.audit.ranges import check_checkpoint
 from opledger.audit.verdict import CUT_SHORT
 from opledger.audit.verify import Report
 from opledger.errors import UsageError
 from opledger.findings import Finding
 from opledger.storage.hashing import hash_tree
 from opledger.storage.identity import spell_key
+from opledger.storage.limits import LIMITS, check_json, within
 from opledger.storage.records import public_key
 from opledger.storage.rows import File
 from opledger.summaries import Checkpoint
@@ -31,8 +35,8 @@ from opledger.summaries.checkpoint import FAILED
 from opledger.summaries.sources import Source
 
 PAYLOAD_TYPE = "application/vnd.in-toto+json"
-_MAX_BYTES = 64 << 20
 
+T = TypeVar("T")
 Figure = Annotated[str, Meta(pattern=r"^[0-9]{1,38}$")]
 
 
@@ -171,25 +175,44 @@ def issue(saved: Checkpoint, report: Report, identity: Ed25519PrivateKey) -> byt
     envelope = _Envelope(
         PAYLOAD_TYPE, base64.b64encode(payload).decode(), [_Signature(signature, keyid)]
     )
-    return msgspec.json.encode(envelope) + b"\n"
+    data = msgspec.json.encode(envelope) + b"\n"
+    if len(data) > LIMITS.certificate_bytes:
+        raise UsageError(
+            f"The certificate would have {len(data):,} bytes, past the limit of "
+            f"{LIMITS.certificate_bytes:,}. Certify the checkpoint's files in smaller groups."
+        )
+    return data
 
 
 def read_certificate(path: str, trusted: Set[bytes]) -> tuple[Statement, bytes] | None:
     """What a certificate says and who signed it, or None if no trusted key did."""
     try:
-        with open(path, encoding="utf-8-sig") as file:
-            envelope = msgspec.json.decode(file.read(_MAX_BYTES), type=_Envelope)
+        with open(path, "rb") as file:
+            data = file.read(LIMITS.certificate_bytes + 1)
+        envelope = _decode(data, _Envelope)
         payload = base64.urlsafe_b64decode(envelope.payload)  # This reads both alphabets.
         message = _authenticated(envelope.payload_type, payload)
         signatures = [base64.urlsafe_b64decode(each.sig) for each in envelope.signatures]
         signer = next((key for key in sorted(trusted) if _signed(key, signatures, message)), None)
-        if signer and envelope.payload_type != PAYLOAD_TYPE:
+        if signer is None:
+            return None
+        if envelope.payload_type != PAYLOAD_TYPE:
             raise ValueError("its payload is no in-toto statement")
-        return (msgspec.json.decode(payload, type=Statement), signer) if signer else None
+        statement = _decode(payload, Statement)
+        check_checkpoint(statement.checkpoint(signer))
+        return statement, signer
     except OSError as error:
         raise UsageError(f"Cannot read the certificate {path}: {error.strerror}.") from error
-    except (ValueError, RecursionError, msgspec.DecodeError) as error:
+    except (ValueError, msgspec.DecodeError) as error:
         raise UsageError(f"{path} is not an opledger certificate: {error}.") from error
+
+
+def _decode(data: bytes, kind: type[T]) -> T:
+    within(len(data), LIMITS.certificate_bytes, "bytes")
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise ValueError("it was saved as UTF-16, and must be UTF-8")
+    check_json(text := data.decode("utf-8-sig"))
+    return msgspec.json.decode(text, type=kind)
 
 
 def _signed(key: bytes, signatures: list[bytes], message: bytes) -> bool:
@@ -210,14 +233,16 @@ def check_weights(statement: Statement, weights: str) -> list[Finding]:
         raise UsageError(
             f"The certificate is for {len(statement.subject)} files. Give their folder."
         )
-    findings = []
+    findings, hashed = [], functools.cache(hash_tree)
     for subject in statement.subject:
         path = os.path.join(weights, subject.name) if os.path.isdir(weights) else weights
         if os.path.isabs(subject.name) or ".." in subject.name.split("/"):
             problem = f"The certificate names {subject.name}, which is outside the folder."
         elif not os.path.isfile(path):
             problem = f"{path} is missing."
-        elif [file.digest for file in hash_tree(path)] != [subject.digest.get("blake3")]:
+        elif [file.digest for file in hashed(os.path.realpath(path))] != [
+            subject.digest.get("blake3")
+        ]:
             problem = f"{path} is not the file that was certified."
         else:
             continue

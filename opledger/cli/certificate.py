@@ -57,9 +57,15 @@ def issue_certificate(
         say(err, "No certificate was made:", "bold red", "the ledger does not verify.")
         return 1
     file = output or f"{os.path.basename(os.path.normpath(checkpoint))}.intoto.json"
+    data = issue(saved, report, key)
     try:
         with Path(file).open("xb") as target:
-            target.write(issue(saved, report, key))
+            try:
+                target.write(data)
+                target.flush()
+            except OSError:
+                os.unlink(file)
+                raise
     except OSError as error:
         raise UsageError(f"Cannot write {file}: {error.strerror}. Name another with -o.") from error
     if json:

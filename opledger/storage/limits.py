@@ -36,6 +36,8 @@ class Limits:
 
 
 LIMITS = Limits()
+END_OF_TIME = 253_402_214_400_000_000
+"""Microseconds, to the last day that has a date in every time zone."""
 
 _ARRAYS = frozenset((*range(0x90, 0xA0), 0xDC, 0xDD))
 _MAPS = frozenset((*range(0x80, 0x90), 0xDE, 0xDF))

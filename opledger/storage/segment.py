@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from opledger.graph import Category
 from opledger.storage.drain import Batch, Ints
 from opledger.storage.ipc import decompressed_size
-from opledger.storage.limits import LIMITS, check_json, within
+from opledger.storage.limits import END_OF_TIME, LIMITS, check_json, within
 from opledger.storage.records import FORMAT
 from opledger.storage.rows import BLOCKS_PER_OP, UNWRITTEN, Detail
 
@@ -157,6 +157,7 @@ def encode_segment(batch: Batch, first: int) -> bytes:
         columns[name] = _text([getattr(scope, name) for scope in batch.scopes], batch.scope)
     table = pa.record_batch([columns[name] for name in SCHEMA.names], SCHEMA)
     _check_counts(table)
+    _check_times(batch.time)
     for text in {text for s in batch.sites for text in (s.args, s.results, s.detail) if text}:
         check_json(text)
 
@@ -195,6 +196,13 @@ def _check_counts(batch: pa.RecordBatch) -> None:
     for name in _TEXTS.intersection(names):
         within(len(batch[name].dictionary), LIMITS.rows, "distinct texts")
     within(_text_bytes(batch), LIMITS.text_bytes, "bytes of text")
+
+
+def _check_times(time: Ints) -> None:
+    if (time[1:] < time[:-1]).any():
+        raise ValueError("its times run backward")
+    if len(time) and not 0 <= time[0] <= time[-1] < END_OF_TIME:
+        raise ValueError("its times are not between the years 1970 and 9999")
 
 
 def _text_bytes(batch: pa.RecordBatch) -> int:
@@ -243,8 +251,7 @@ def decode_segment(data: bytes, first: int, count: int) -> Segment:
     if flops[:, 1].any() or (flops[:, 0] < 0).any():
         raise ValueError("an op's FLOPs are negative or above 2^63")
     time = batch["time"].view(pa.int64()).to_numpy()
-    if (time[1:] < time[:-1]).any():
-        raise ValueError("its times run backward")
+    _check_times(time)
 
     offsets = reads.offsets.to_numpy() if count else np.zeros(1, np.int32)
     stored = reads.flatten().to_numpy()
@@ -253,6 +260,10 @@ def decode_segment(data: bytes, first: int, count: int) -> Segment:
     sources = np.where(stored == UNWRITTEN, -1, blocks // BLOCKS_PER_OP)
     if offsets[0] or (blocks < 0).any() or (sources >= own).any():
         raise ValueError("an op reads a block that did not exist yet")
+
+    writes = batch["writes"].to_numpy()
+    if count and not 0 <= writes.min() <= writes.max() < BLOCKS_PER_OP:
+        raise ValueError("an op writes an impossible number of blocks")
 
     ops, op = _words(batch["op"])
     categories, category = _words(batch["category"])

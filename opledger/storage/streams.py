@@ -7,6 +7,8 @@ device to another are `GROUP@SOURCE>DESTINATION#TAG`.
 import functools
 from collections.abc import Iterable
 
+from opledger.storage.limits import LIMITS
+
 
 def spell_ranks(ranks: Iterable[int]) -> str:
     """Write ranks as evenly spaced runs, which keeps a regular group short at any size."""
@@ -39,17 +41,24 @@ def pair_stream(group: str, source: int, destination: int, tag: int) -> str:
     return f"{group}@{source}>{destination}#{tag}"
 
 
-@functools.lru_cache(1 << 19)
 def member_runs(stream: str) -> tuple[range, ...]:
     """The members of a stream. Raises ValueError if its name is malformed."""
-    runs = []
-    for run in stream.rpartition("@")[2].partition("#")[0].replace(">", ",").split(","):
+    return (_parse_short if len(stream) <= 64 else _parse_long)(stream)
+
+
+def _parse(stream: str) -> tuple[range, ...]:
+    runs, spelled = [], stream.rpartition("@")[2].partition("#")[0].replace(">", ",")
+    for run in spelled.split(",", LIMITS.devices):
         span, _, step = run.partition("/")
         first, _, last = span.partition("-")
         runs.append(range(int(first), int(last or first) + 1, int(step or 1)))
-    if not all(run and run.step > 0 and run.stop <= 1 << 32 for run in runs):
-        raise ValueError(f"stream {stream} has impossible members")
+    possible = all(run and run.step > 0 and run.stop <= LIMITS.devices for run in runs)
+    if not possible or sum(map(len, runs)) > LIMITS.devices:
+        raise ValueError(f"stream {stream[:200]} has impossible members")
     return tuple(runs)
+
+
+_parse_short, _parse_long = functools.lru_cache(1 << 19)(_parse), functools.lru_cache(64)(_parse)
 
 
 def members(stream: str, devices: int) -> list[int]:

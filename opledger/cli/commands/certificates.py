@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from opledger.cli.commands.keys import Identity
 from opledger.cli.commands.options import Json, Output, Run, Trust
 
 app = typer.Typer()
@@ -24,6 +25,7 @@ def issue(
         str | None,
         typer.Option("-o", "--output", metavar="FILE", help="By default NAME.intoto.json."),
     ] = None,
+    identity: Identity = None,
     json: Json = False,
 ) -> None:
     """Verify a checkpoint's run, and sign its figures for whoever has the weights."""
@@ -51,6 +53,7 @@ def declare_flops(
     flops: Annotated[str, typer.Argument(metavar="FLOPS", help="Such as 3.8e25.")],
     source: Annotated[str, typer.Option(metavar="TEXT", help="Where the figure is from.")] = "",
     ledger: Output = "ledger",
+    identity: Identity = None,
     json: Json = False,
 ) -> None:
     """Sign a figure for weights that no run saved, such as a downloaded model."""

@@ -1,0 +1,67 @@
+"""The numbers that a signed record can hold and no run can produce.
+
+Readers turn them into dates and into columns of fixed width, and add them up.
+"""
+
+from collections.abc import Iterable
+from itertools import chain
+
+from opledger.audit.verdict import Verdict
+from opledger.errors import DamageError
+from opledger.storage.limits import END_OF_TIME, LIMITS
+from opledger.storage.records import Opening
+from opledger.summaries import Checkpoint
+
+_SMALL, _COUNT, _FLOPS = 1 << 31, 1 << 63, 10**38
+
+
+def check_record(record: Opening | Verdict, file: str) -> None:
+    try:
+        _below(END_OF_TIME, "time", [record.time])
+        if isinstance(record, Verdict):
+            _check_verdict(record)
+        else:
+            _below(_SMALL, "number of audits", (cover.audits for cover in record.covers))
+            _below(_FLOPS, "FLOP count", [*record.earlier.values(), sum(record.earlier.values())])
+            if not 0 <= (record.spot_check or 0) <= 1:
+                raise ValueError("it holds an impossible rate of spot checks")
+    except ValueError as error:
+        raise DamageError("malformed", file, f"is signed, but {error}") from error
+
+
+def _check_verdict(verdict: Verdict) -> None:
+    said, heads, findings = verdict.conclusion, verdict.heads, (*verdict.findings, *verdict.waits)
+    _below(END_OF_TIME, "time", [verdict.occasion.until or 0, verdict.occasion.patience])
+    _below(LIMITS.entries + 1, "number of segments", (head.segments for head in heads))
+    _below(_COUNT, "count", [said.ops, *said.checks.values(), *(head.ops for head in heads)])
+    _below(_SMALL, "exit status", (abs(head.exit.status) for head in heads if head.exit))
+    _below(LIMITS.devices, "rank", (rank for finding in findings for rank in finding.devices))
+    figures = (*said.flops, said.flops.total, *(flops for _, flops in said.recounts))
+    _below(_FLOPS, "FLOP count", figures)
+    _below(_FLOPS, "count", (abs(gap.count) for gap in said.gaps))
+    for saved in (*said.checkpoints, *said.inherited):
+        check_checkpoint(saved)
+    if any(saved.run != verdict.run for saved in said.checkpoints):
+        raise ValueError("it holds a checkpoint of another run as its own")
+
+
+def check_checkpoint(saved: Checkpoint) -> None:
+    """Raises ValueError. An interval that ran backward would take FLOPs off a descendant."""
+    _below(END_OF_TIME, "time", [saved.time])
+    _below(_SMALL, "checkpoint number", [saved.number])
+    _below(LIMITS.devices, "rank", saved.devices)
+    sizes = [file.size for file in saved.files]
+    _below(_COUNT, "file size", [*sizes, sum(sizes)])
+    for intervals in saved.spans.values():
+        edges = list(chain.from_iterable(intervals))
+        if edges != sorted(edges):
+            raise ValueError("its intervals of FLOPs are out of order")
+        _below(_FLOPS, "FLOP count", edges[:1] + edges[-1:])
+    totals = [saved.unclaimed, saved.lineage.total, sum(saved.executed.values())]
+    declared = (source.flops for source in saved.sources.values())
+    _below(_FLOPS, "FLOP count", [*totals, *saved.executed.values(), *declared])
+
+
+def _below(limit: int, what: str, numbers: Iterable[int]) -> None:
+    if not all(0 <= number < limit for number in numbers):
+        raise ValueError(f"it holds an impossible {what}")
