@@ -100,7 +100,7 @@ class Ledger:
     @property
     def damage(self) -> list[Finding]:
         """What the answers so far have left out, if the ledger was opened with `partial`."""
-        return list(self.database.logs.damage)
+        return self.database.logs.damage
 
     @property
     def caveats(self) -> list[str]:

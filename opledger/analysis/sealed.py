@@ -35,13 +35,18 @@ class Logs:
 
     def __init__(self, history: History, names: Sequence[str], partial: bool) -> None:
         self.runs = {name: history.runs[name] for name in names if name in history.runs}
-        self.damage: list[Finding] = []
+        self._damage: dict[Finding, None] = {}
         self._store = history.store
         self._partial = partial
         self._expected = {name: Expected.of(run) for name, run in self.runs.items()}
         self._logs: dict[tuple[str, int], tuple[Chain | None, list[Finding]]] = {}
         self._lock = Lock()
         self._report(*(history.damage[name] for name in names if name in history.damage))
+
+    @property
+    def damage(self) -> list[Finding]:
+        with self._lock:
+            return sorted(self._damage, key=lambda finding: finding.file or "")
 
     def length(self, run: str, device: int) -> int:
         """How many segments of a log are under good seals."""
@@ -93,4 +98,4 @@ class Logs:
         if findings and not self._partial:
             raise LedgerError(*findings)
         with self._lock:
-            self.damage += [finding for finding in findings if finding not in self.damage]
+            self._damage |= dict.fromkeys(findings)

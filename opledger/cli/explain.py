@@ -11,6 +11,8 @@ from opledger.audit import History, Pool
 from opledger.cli.lineage import ceiling, figure, label
 from opledger.cli.reading import refusals
 from opledger.cli.terminal import err, out, print_json, say, show_gaps, table, working
+from opledger.errors import UsageError
+from opledger.storage import layout
 from opledger.storage.store import Store
 from opledger.words import flops, plural, safe
 
@@ -31,13 +33,17 @@ _ALWAYS = (Part.THIS_RUN, Part.INHERITED, Part.UNCLAIMED, Part.EVALUATION)
 @refusals
 def show_explanation(
     ledger: str,
-    checkpoint: str,
+    checkpoint: str | None,
     run: str | None,
     parents: Sequence[str],
     top: int,
     depth: int | None,
     json: bool,
 ) -> int:
+    if checkpoint is None:
+        if Store(ledger).names(layout.RUNS):
+            raise UsageError(f"Name a checkpoint too. `opledger lineage {ledger}` lists them.")
+        ledger, checkpoint = "ledger", ledger
     stores = [Store.existing(each) for each in (ledger, *parents)]
     histories = [History(store).read(store.runs()) for store in stores]
     shown, *others = named(lineages(histories[0], stores[0].select(run)), checkpoint)

@@ -3,6 +3,8 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 
+from rich.console import Console
+
 from opledger.analysis.caveats import imported
 from opledger.analysis.lineage import Lineage, everyone, family, lineages, named
 from opledger.analysis.robustness import Certified, about_file, results
@@ -19,6 +21,7 @@ from opledger.cli.terminal import (
     show_gaps,
     table,
 )
+from opledger.errors import UsageError
 from opledger.storage import layout
 from opledger.storage.identity import spell_key, trusted_keys
 from opledger.storage.store import Store
@@ -45,14 +48,19 @@ def show_lineage(
     loose = [result for result in results(history) if not result.checkpoints]
     if checkpoint is None:
         loose = [result for result in loose if result.run in runs]
-    elif loose := about_file(loose, checkpoint):
-        shown, runs = [], [result.run for result in loose]
     else:
-        shown = family(named(shown, checkpoint), known)
-        runs = sorted({lineage.run for lineage in shown} & history.runs.keys())
+        loose = about_file(loose, checkpoint)
+        try:
+            shown = family(named(shown, checkpoint), known)
+        except UsageError:
+            if not loose:
+                raise
+            shown = []
+        runs = sorted({each.run for each in shown} & history.runs.keys() | {r.run for r in loose})
 
     if json:
         print_json(shown)
+        _show_robustness(err, history, [], loose)
     else:
         if shown or not loose:
             show_checkpoints(shown)
@@ -63,7 +71,7 @@ def show_lineage(
         if descendants:
             out.print()
             out.print("\n".join(_tree(descendants[-1], known)))
-        _show_robustness(history, shown, loose)
+        _show_robustness(out, history, shown, loose)
         show_gaps(gap for name in runs if name in history.runs for gap in history.runs[name].gaps())
         err.print("These are the signed figures. `opledger verify` checks them.", style="dim")
     for note in imported(history, runs):
@@ -104,7 +112,7 @@ def show_checkpoints(shown: Sequence[Lineage]) -> None:
 
 
 def _show_robustness(
-    history: History, shown: Sequence[Lineage], loose: Sequence[Certified]
+    console: Console, history: History, shown: Sequence[Lineage], loose: Sequence[Certified]
 ) -> None:
     lines = [(f"{result.model} (no checkpoint here)", result, "") for result in loose]
     for each in shown:
@@ -113,10 +121,10 @@ def _show_robustness(
             signer = f" Signed by another key, {result.operator}." * (not is_own)
             lines.append((f"{each.path or '(no path)'} [{each.checkpoint}]", result, signer))
     if lines and shown:
-        out.print()
+        console.print()
     for model, result, signer in lines:
         flaw = f" Its run {result.run} has findings." * (not result.ok)
-        say(out, f"Robustness of {model}:", "cyan", f"{result.summary}.{signer}{flaw}")
+        say(console, f"Robustness of {model}:", "cyan", f"{result.summary}.{signer}{flaw}")
 
 
 def _tree(first: Lineage, known: Mapping[str, Lineage]) -> Iterator[str]:

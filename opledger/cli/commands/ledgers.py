@@ -81,8 +81,7 @@ def explain(
     """Split a checkpoint's FLOPs into own, inherited and left-out work, by op and module."""
     from opledger.cli.explain import show_explanation
 
-    names = ("ledger", ledger) if checkpoint is None else (ledger, checkpoint)
-    raise typer.Exit(show_explanation(*names, run, parents or (), top, depth, json))
+    raise typer.Exit(show_explanation(ledger, checkpoint, run, parents or (), top, depth, json))
 
 
 @app.command()

@@ -1,0 +1,158 @@
+"""What it costs to ask a ledger a question.
+
+    python -m benchmarks.analysis [observer] [large] [commands] [others]
+
+`OPLEDGER_BENCH_LEDGER` may name a ledger from `python -m benchmarks.ledgers`, and
+`OPLEDGER_BENCH_RUN` a folder in which `observer` keeps its run for the next time.
+"""
+
+import contextlib
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from pathlib import Path
+
+import msgspec
+
+import opledger
+from benchmarks.ledgers import large_ledger
+
+BY_OP = "select op, sum(flops) as flops from ops group by op"
+STEPS = 800
+
+
+class Inputs(msgspec.Struct, gc=False):
+    shapes: msgspec.Raw
+
+
+class Node(msgspec.Struct, gc=False):
+    name: str
+    inputs: Inputs
+
+
+class Trace(msgspec.Struct):
+    """No more than counting FLOPs would need. The shapes are not even decoded."""
+
+    nodes: list[Node]
+
+
+def timed(function, rounds):
+    seconds = []
+    for _ in range(rounds):
+        start = time.perf_counter()
+        function()
+        seconds.append(time.perf_counter() - start)
+    return statistics.median(seconds)
+
+
+def command(*args):
+    """Seconds, peak MiB and standard output."""
+    start = time.perf_counter()
+    process = subprocess.Popen(
+        [sys.executable, "-m", "opledger", *map(str, args)],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+    )
+    out = process.stdout.read()
+    _, status, usage = os.wait4(process.pid, 0)
+    assert status == 0, args
+    return time.perf_counter() - start, usage.ru_maxrss >> 10, out
+
+
+def record_both(folder):
+    """The same steps of the same Llama, first observed and then recorded."""
+    import torch
+
+    from benchmarks.recorder import MODELS, observed, recorded, training_step
+
+    torch.set_num_threads(1)
+    make, batch = MODELS["Llama"]
+    for way in (observed(folder), recorded(f"{folder}/ledger")):
+        step = training_step(make(), batch)
+        with way:
+            for _ in range(STEPS):
+                step()
+
+
+def observer():
+    """The JSON libraries only read the trace, and count nothing. Files are in the page cache."""
+    import orjson
+    import simdjson
+
+    with contextlib.ExitStack() as stack:
+        folder = os.environ.get("OPLEDGER_BENCH_RUN")
+        folder = Path(folder or stack.enter_context(tempfile.TemporaryDirectory()))
+        if not (folder / "ledger").exists():
+            record_both(folder)
+        trace, ledger = folder / "trace.json", opledger.open(folder / "ledger")
+        ops = ledger.sql("select count(*) from ops")[0][0].as_py()
+        print(f"  {ops:,} ops, {trace.stat().st_size / 1e6:,.0f} MB of JSON")
+        peers = {
+            "simdjson": lambda: simdjson.Parser().load(str(trace)),
+            "msgspec, two fields": lambda: msgspec.json.decode(trace.read_bytes(), type=Trace),
+            "orjson": lambda: orjson.loads(trace.read_bytes()),
+        }
+        seconds = {name: timed(read, 1 if name == "orjson" else 3) for name, read in peers.items()}
+        for name, spent in seconds.items():
+            print(f"  {name:28} {spent:7.3f} s")
+        ours = {
+            "open and query": lambda: opledger.open(folder / "ledger").sql(BY_OP),
+            "query, once it is open": lambda: ledger.sql(BY_OP),
+        }
+        for name, ask in ours.items():
+            spent = timed(ask, 9)
+            ratio = min(seconds.values()) / spent
+            print(f"  {name:28} {spent:7.3f} s: {ratio:.0f} times faster (must reach 100)")
+
+
+def large():
+    with large_ledger() as (folder, _):
+        (run,) = opledger.open(folder).sql("from runs").to_pylist()
+        seconds, memory, out = command("sql", folder, BY_OP, "--json")
+        assert sum(row["flops"] for row in json.loads(out)) == run["flops"]
+        print(f"  {run['ops']:,} ops: {seconds:.1f} s (must reach 10), {memory} MiB (2,000)")
+        seconds, memory, _ = command(
+            "sql", folder, BY_OP.replace("group", "where device = 3 group")
+        )
+        print(f"  one device of {run['devices']}: {seconds:.1f} s, {memory} MiB")
+        unchecked = f"import polars as pl; pl.scan_ipc('{folder}/ops').group_by('op')"
+        unchecked += ".agg(pl.col('flops').sum()).collect(engine='streaming')"
+        seconds = timed(lambda: subprocess.run([sys.executable, "-c", unchecked], check=True), 1)
+        print(f"  Polars on the files, with no check: {seconds:.1f} s")
+
+
+def others():
+    with large_ledger() as (folder, _), tempfile.TemporaryDirectory() as scratch:
+        rows = "from ops where device = 0 and seq < 1000000"
+        for title, args in {
+            "diff of two devices": ("diff", folder, 1, 2),
+            "a million ops to Parquet": ("sql", folder, rows, "-o", f"{scratch}/ops.parquet"),
+            "a million ops to CSV": ("sql", folder, rows, "-o", f"{scratch}/ops.csv"),
+            "a million ops to JSON": ("sql", folder, rows, "-o", f"{scratch}/ops.json"),
+            "explain": ("explain", folder, 20),
+        }.items():
+            seconds, memory, _ = command(*args)
+            print(f"  {title:26} {seconds:5.1f} s, {memory:4} MiB in its largest process")
+
+
+def commands():
+    with tempfile.TemporaryDirectory() as folder:
+        command("demo", "--folder", folder)
+        ledger = f"{folder}/ledger"
+        for args in (("sql", ledger, BY_OP), ("lineage", ledger)):
+            seconds = statistics.median(command(*args)[0] for _ in range(5))
+            print(f"  {args[0]} on the demo's ledger: {seconds:.2f} s (must reach 1)")
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore", opledger.LedgerWarning)
+    with tempfile.TemporaryDirectory() as config:
+        os.environ["XDG_CONFIG_HOME"] = config
+        for part in sys.argv[1:] or ["commands", "large", "others", "observer"]:
+            print(part)
+            globals()[part]()
