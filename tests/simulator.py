@@ -157,7 +157,9 @@ class Simulator:
             site = journal.sites.get(key) or journal.define(
                 key, Form(name, {}, (TensorSpec(dtype, shape),)), 1, detail, counted
             )
-            scope = journal.scope(row.get("module", ""), row.get("phase", Phase.OTHER)) + op.training
+            scope = (
+                journal.scope(row.get("module", ""), row.get("phase", Phase.OTHER)) + op.training
+            )
             journal.append(array("q", (site, scope, op.time, *blocks)).tobytes())
 
     def seal(self, rank=None):

@@ -11,7 +11,6 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 from msgspec.structs import astuple, replace
-from threadpoolctl import threadpool_limits
 
 from opledger.attest.attestation import MAX_DEVICES, Attestation, Evidence, Link
 from opledger.attest.bounds import conforms
@@ -61,6 +60,9 @@ def judge(
     if root is not None and attestation.root != root:
         slots = tuple(range(len(attestation.devices)))
         return Judgement((Finding("wrong-root", "The attestation is for another root.", slots),))
+
+    # Importing it sets a variable, which a launcher would pass on to its script.
+    from threadpoolctl import threadpool_limits
 
     # The products are small, and on a busy machine BLAS's threads make them ten times slower.
     with threadpool_limits(1, "blas"):

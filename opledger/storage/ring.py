@@ -21,7 +21,7 @@ from threading import RLock
 
 import msgspec
 
-from opledger.storage.rows import Scope, Site
+from opledger.storage.rows import SAVE, Scope, Site
 from opledger.storage.settings import Settings
 
 DEFINE, PAD = -1, -2
@@ -41,7 +41,7 @@ GENERATION = 1 << 14
 """A writer may use a site until this many more ids have been defined; then it defines it again."""
 
 # The control words, each on its own cache line.
-_HEAD, _TAIL, _FINISHED, _ABANDONED, _SETTINGS, _CONTROL_WORDS = 0, 8, 16, 24, 32, 1024
+_HEAD, _TAIL, _FINISHED, _ABANDONED, _SAVE, _SETTINGS, _CONTROL_WORDS = 0, 8, 16, 24, 32, 40, 1024
 
 
 def create_ring(capacity: int = CAPACITY) -> int:
@@ -69,6 +69,11 @@ class Ring:
     def tail(self) -> int:
         """Words that are sealed, and whose room is free again."""
         return self.control[_TAIL]
+
+    @property
+    def holds_save(self) -> bool:
+        """Whether a save waits to be sealed."""
+        return self.control[_SAVE] > self.tail
 
     def release(self, tail: int) -> None:
         self.control[_TAIL] = tail
@@ -137,6 +142,8 @@ class RingWriter:
         number = next(self._ids)
         text = json.dumps(msgspec.to_builtins(entry), separators=(",", ":")).encode()
         self.append(PACK[2](DEFINE, number) + text + b" " * (-len(text) % 8), 0)
+        if isinstance(entry, Site) and entry.op == SAVE:
+            self._control[_SAVE] = self._ring.head + 1  # Its row comes next.
         return number
 
     def append(self, record: bytes, ops: int = 1) -> int:
