@@ -118,6 +118,11 @@ class Files:
         """A block for one tensor of a loaded file."""
         return self._journal.event("opledger.unpack", None, [file], spec)
 
+    def uploaded(self, folder: str, copy: str) -> None:
+        """Name the saves in a folder after its copy, a path or a URL, which outlasts it."""
+        self._find_nameless()
+        self._renamed(self._name(folder), self._name(copy))
+
     def _log_folder(self, folder: Folder) -> None:
         root = folder.path
         if root is None and folder.files:
