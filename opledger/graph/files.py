@@ -57,7 +57,7 @@ def load(path: StrPath, sizes: Mapping[str, int] | None = None) -> Graph | Decla
     """What a file holds, by its suffix. No code from the file runs, and no other file is read."""
     if Path(path).suffix.lower() not in _OURS:
         return load_model(path, sizes).graph
-    Sizes(sizes, batch).finish()
+    Sizes(sizes).finish()
     data = read_bytes(Path(path), MAX_JSON)
     try:
         if (version := msgspec.json.decode(data, type=_Version).opledger_graph) != FORMAT:
@@ -98,7 +98,7 @@ def load_model(
         raise UsageError(
             f"Reading {os.fspath(path)} needs {package}. Install opledger[{_EXTRAS[package]}]."
         ) from error
-    return run_importer(importer.read, Path(path), Sizes(sizes))
+    return run_importer(importer.read, Path(path), Sizes(sizes, batch))
 
 
 def run_importer(read: Callable[[Path, Sizes], "Model"], path: Path, sizes: Sizes) -> "Model":
