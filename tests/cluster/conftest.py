@@ -7,19 +7,21 @@ import uuid
 import psutil
 import pytest
 
+from tests.cluster import network
 from tests.commands import OPLEDGER
 
 
 class Live:
     """A run in the background. All its processes carry a mark, by which leftovers are found."""
 
-    def __init__(self, folder, *args, env=None):
+    def __init__(self, folder, *args, env=None, on=None):
         self.folder, self.mark = folder, uuid.uuid4().hex
+        command = [*OPLEDGER, "run", *map(str, args)]
         with open(folder / "output.txt", "w") as output:
             self.process = subprocess.Popen(
-                [*OPLEDGER, "run", *map(str, args)],
+                on.command(*command, cwd=folder) if on else command,
                 cwd=folder,
-                env=os.environ | {"MARK": self.mark} | (env or {}),
+                env=(on.env if on else os.environ) | {"MARK": self.mark} | (env or {}),
                 stdout=output,
                 stderr=output,
                 start_new_session=True,
@@ -49,11 +51,26 @@ class Live:
             time.sleep(0.05)
         self.processes()
 
+    def wait_for_save(self):
+        """Until an audit has taken in another checkpoint."""
+        self.wait_for(".pt (", self.output.count(".pt (") + 1)
+
+    def named(self, word):
+        return [process for process in self.processes() if word in " ".join(process.cmdline())]
+
     def finish(self):
-        status = self.process.wait(120)
+        status = self.process.wait(240)
         _, left = psutil.wait_procs(self.processes(), timeout=20)
         assert [p.cmdline() for p in left if p.status() != "zombie"] == []
         return status
+
+
+@contextlib.contextmanager
+def running_cluster(**options):
+    if reason := network.why_not():
+        pytest.skip(reason)
+    with network.Cluster(**options) as cluster:
+        yield cluster
 
 
 @pytest.fixture
