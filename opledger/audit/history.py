@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from opledger.audit.ranges import check_record
 from opledger.audit.verdict import Verdict, audit_root, lasting
 from opledger.errors import DamageError
 from opledger.findings import Finding, Gap
@@ -26,6 +27,7 @@ class Run:
         file = layout.opening(run)
         signed = Signed(Opening, store.read(file), file)
         self.opening = signed.by(signed.unchecked.operator)
+        check_record(self.opening, file)
         if self.opening.run != run or not self.opening.devices:
             raise DamageError("broken-chain", file, "is not the opening of this run")
         self._store = store
@@ -57,6 +59,7 @@ class Run:
                 {rank for rank in absent if 0 <= rank < count}
             ):
                 raise DamageError("malformed", file, "does not cover each device once")
+            check_record(verdict, file)
             inputs = (
                 verdict.previous,
                 verdict.occasion,

@@ -65,7 +65,7 @@ class Notary:
         self.forget()
         if settings:
             ring.configure(replace(settings, seed=self._seed))
-        self._sealer = Sealer(ring, chain, self._key)
+        self._sealer = Sealer(ring, chain, self._key, prompt=settings is not None)
 
     def news(self) -> tuple[int, str | None]:
         """The time that an audit must reach to take in this device's saves, and any failure."""

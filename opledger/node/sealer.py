@@ -15,12 +15,18 @@ SEAL_EVERY = 0.8
 """Seconds. With the time that sealing takes, no op stays unsealed for a second."""
 
 _POLL = 0.02
+_SAVES_EVERY = 0.2
+"""Seconds between the seals that saves bring forward."""
 
 
 class Sealer:
-    """Seals while the notary sweeps or proves, and whatever state the workload is in."""
+    """Seals while the notary sweeps or proves, and whatever state the workload is in.
 
-    def __init__(self, ring: Ring, chain: Chain, key: Ed25519PrivateKey) -> None:
+    If `prompt`, it seals a save at once: a checkpoint that outlived its row would have no lineage.
+    """
+
+    def __init__(self, ring: Ring, chain: Chain, key: Ed25519PrivateKey, prompt: bool) -> None:
+        self._prompt = prompt
         self._ring = ring
         self._reader = RingReader(ring)
         self._chain = chain
@@ -69,11 +75,13 @@ class Sealer:
             self.wanted = int(batch.time[-1])
 
     def _run(self) -> None:
-        due = time.monotonic() + SEAL_EVERY
+        due, rested = time.monotonic() + SEAL_EVERY, 0.0
         while not self._closed.wait(_POLL):
             now = time.monotonic()
             if self._ring.head == self._ring.tail:
                 self._drained = now
+            if self._prompt and self._ring.holds_save and now >= rested:
+                due, rested = now, now + _SAVES_EVERY
             if now >= due or self._ring.head - self._ring.tail > self._ring.capacity // 4:
                 due = now + SEAL_EVERY
                 self.seal()

@@ -5,13 +5,15 @@ to the ranks that wait for nobody. If the chain closes on itself, the ranks are 
 """
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from pyroaring import BitMap
 
 from opledger.findings import Finding
 from opledger.storage.streams import name_ranks
-from opledger.summaries.device import Idle
+
+if TYPE_CHECKING:
+    from opledger.summaries.device import Idle
 
 MOMENTARY = frozenset({"stalled", "deadlock"})
 """Findings about a moment. They lapse if the run goes on, as the rank was then only slow."""
@@ -38,7 +40,7 @@ class Pending(NamedTuple):
 class Ranks(NamedTuple):
     """What is known of the ranks, besides their calls."""
 
-    idle: Idle
+    idle: "Idle"
     ended: BitMap
     succeeded: BitMap
     interrupted: BitMap
