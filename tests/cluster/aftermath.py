@@ -30,9 +30,10 @@ class Aftermath:
     def exact(self):
         """The steps of the checkpoints that claim a whole lineage, each of which is right."""
         steps = []
+        sizes = {run.id: len(run.opening.devices) for run in self.runs}
         for saved in self.checkpoints:
             if saved.path.startswith("step-"):
-                step, ranks = int(saved.path[5:-3]), len(self.runs[0].opening.devices)
+                step, ranks = int(saved.path[5:-3]), sizes[saved.run]
                 assert saved.lineage.tensor_math <= ranks * step * STEP
                 assert saved.at_least or saved.lineage.tensor_math == ranks * step * STEP, saved
                 steps += [step] * (not saved.at_least)

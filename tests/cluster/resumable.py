@@ -19,13 +19,13 @@ def train(pause, every):
     import torch.distributed as dist
 
     def save():
-        torch.save({"weights": weights, "step": step}, "partial.pt")
+        torch.save({"weights": weights, "step": step, "at": time.time()}, "partial.pt")
         os.rename("partial.pt", f"step-{step:08}.pt")
 
     dist.init_process_group("gloo", timeout=timedelta(seconds=600))
     rank, weights, step = dist.get_rank(), torch.ones(8, 8), 0
     if saved := sorted(glob.glob("step-*.pt")):
-        weights, step = torch.load(saved[-1]).values()
+        weights, step, _ = torch.load(saved[-1]).values()
     told = []
     if "graceful" in sys.argv:
         signal.signal(signal.SIGTERM, lambda *_: told.append(True))
