@@ -100,11 +100,6 @@ def changed(file, data, place, value):
     return arrow_file(pa.Table.from_pylist(rows, pa.ipc.open_file(data).schema))
 
 
-class _Anything:
-    def __eq__(self, other):
-        return True
-
-
 @contextlib.contextmanager
 def forged(ledger, file, data):
     """Put `data` in place of a file, as if its signers had signed that and all that follows it.
@@ -121,7 +116,7 @@ def forged(ledger, file, data):
     with (
         mock.patch.object(records, "blake3", lambda data: blake3(old.get(data, data))),
         mock.patch.object(records, "Ed25519PublicKey"),
-        mock.patch("opledger.audit.history.audit_root", lambda *_: _Anything()),
+        mock.patch("opledger.audit.history.audit_root", return_value=mock.ANY),
     ):
         try:
             for path, content in files.items():

@@ -53,16 +53,11 @@ class Bucket:
         return f"s3://{self.root}" + (f" at {self.endpoint}" if self.endpoint else "")
 
     def prepare(self) -> None:
-        from pyarrow.fs import FileSelector
-
         name, probe = self.root.partition("/")[0], f"{layout.TMP}/{secrets.token_hex(16)}"
         with self._client() as client:
-            try:
-                # Some servers would make the bucket, and a slip of the pen would go unnoticed.
-                client.get_file_info(FileSelector(f"{self.root}/{layout.TMP}"))
-            except FileNotFoundError:
-                if _is_missing(client, name):
-                    raise UsageError(f"Cannot write {self}: there is no bucket {name}.") from None
+            # Some servers would make the bucket, and a slip of the pen would go unnoticed.
+            if _is_missing(client, name):
+                raise UsageError(f"Cannot write {self}: there is no bucket {name}.")
         self.create(probe, b"")
         # A role may well be allowed to add to a ledger and not to delete.
         with contextlib.suppress(UnreachableError, FileNotFoundError), self._client() as client:

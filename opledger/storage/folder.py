@@ -23,7 +23,7 @@ class Folder:
 
     def prepare(self) -> None:
         probe = f"{layout.TMP}/{secrets.token_hex(16)}"
-        self.create(probe, b"")
+        self.create(probe, b"probe")
         os.unlink(self.root / probe)
         for top in (layout.RUNS, layout.OPS):
             with contextlib.suppress(FileNotFoundError), self._open(top):

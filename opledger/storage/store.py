@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import errno
 import os
 import re
 from collections.abc import Callable, Iterable
@@ -26,6 +25,10 @@ _URL = re.compile(r"(?i)s3:/|[a-z][a-z0-9+.-]*://")
 _LITTER = re.compile(r"(?i)\.DS_Store|\._.*|Thumbs\.db|desktop\.ini|.*[:\uf03a]Zone\.Identifier")
 
 
+class UnwritableError(UsageError, OSError):
+    """A file could not be added to a ledger, as when its disk is full."""
+
+
 class Store:
     """`location` is a folder or `s3://bucket/prefix`. With a `medium`, it only names the ledger."""
 
@@ -37,10 +40,6 @@ class Store:
         own = ReadAhead(Bucket.at(given)) if self.shared else Folder(Path(self.location))
         self.medium: Medium = medium or own
         self._name = str(own) if self.shared else self.location
-
-    @property
-    def folder(self) -> Path:
-        return Path(self.location)
 
     @classmethod
     def existing(cls, location: str | os.PathLike[str]) -> "Store":
@@ -93,11 +92,16 @@ class Store:
         """Write a new file durably. Raises FileExistsError rather than replace one."""
         try:
             check_size(_inside(path), len(data))
+            if place := numbered(path):
+                check_entries(place[1] + 1)
+            self.medium.create(path, data)
+        except FileExistsError:
+            raise
         except DamageError as error:
-            raise OSError(errno.EINVAL, str(error)) from None
-        if place := numbered(path):
-            check_entries(place[1] + 1)
-        self.medium.create(path, data)
+            raise UnwritableError(f"Cannot write to {self._name}: {error}.") from None
+        except OSError as error:
+            problem = str(error.strerror or error).rstrip(".")
+            raise UnwritableError(f"Cannot write {path} in {self._name}: {problem}.") from error
 
     def spooled(self) -> "Store":
         """A store for this process's writes that outlasts an outage. Call `flush` at the end."""

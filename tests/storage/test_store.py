@@ -1,19 +1,30 @@
-"""What every kind of store promises."""
+"""What every kind of store promises, and what S3 adds. In one file, they share one server."""
 
+import itertools
+import os
 import pickle
 import random
+import subprocess
+import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
+from pyarrow import fs
 
 from opledger.audit import verify
+from opledger.audit.parents import read_parents
 from opledger.errors import DamageError, UsageError
 from opledger.storage import layout
 from opledger.storage.identity import trusted_keys
 from opledger.storage.limits import LIMITS
+from opledger.storage.medium import UnreachableError
 from opledger.storage.shelf import Shelf
 from opledger.storage.store import Store
-from tests.simulator import Simulator
+from tests.commands import OPLEDGER, opledger, script
+from tests.s3 import BUCKET, SECRET
+from tests.simulator import Simulator, small_run
 
 
 @pytest.fixture(params=["folder", "s3"])
@@ -64,7 +75,7 @@ def test_the_contract(location, spooled):
         store.create(layout.seal(run, 1, 0), b"other")
         store.flush()
 
-    with pytest.raises((FileExistsError, UsageError), match="File exists|has another file"):
+    with pytest.raises((FileExistsError, UsageError), match=r"File exists|has another file"):
         replace()
     assert Store(location).read(layout.seal(run, 1, 0)) == b"0"
 
@@ -117,3 +128,217 @@ def test_a_shelf_gives_back_the_right_bytes_or_none_and_stays_within_its_room(tm
         assert kept.items() <= held.items()
         assert sum(map(len, kept.values())) <= 1000
     assert list(tmp_path.iterdir()) == []
+
+
+def until(condition):
+    while not condition():
+        time.sleep(0.02)
+
+
+def download(s3, ledger, folder):
+    for file in s3.direct.get_file_info(fs.FileSelector(ledger[5:], recursive=True)):
+        if file.is_file:
+            target = Path(folder, Path(file.path).relative_to(ledger[5:]))
+            target.parent.mkdir(parents=True, exist_ok=True)
+            target.write_bytes(s3.direct.open_input_file(file.path).read())
+
+
+def test_each_command_says_of_s3_what_it_says_of_a_folder(s3, folder):
+    ledger = s3.ledger()
+    first, run = small_run(ledger).run, small_run(ledger).run
+    Path("weights").write_text("w")
+    assert opledger("declare-flops", "weights", 7, "--ledger", ledger).status == 0
+    download(s3, ledger, "copy")
+    for command, *words in (
+        ["verify"],
+        ["status"],
+        ["lineage"],
+        ["lineage", "weights"],
+        ["explain", f"{run}/2"],
+        ["diff", first, run],
+        ["sql", "select run, sum(flops) from ops group by 1 order by 1"],
+        ["recover"],
+    ):
+        remote, local = (opledger(command, at, *words, "--json") for at in (f"{ledger}/", "copy"))
+        assert (remote.status, remote.json) == (0, local.json), command
+    for command in ("report", "export"):
+        assert opledger(command, ledger, "--run", run, "-o", command).status == 0
+    assert opledger("certificate", "issue", "weights", "--ledger", ledger, "-o", "c").status == 0
+    assert opledger("verify", "copy", "--parents", ledger).status == 0
+    assert [saved.run for saved in read_parents([ledger], trusted_keys())].count(run) == 2
+    assert sorted(os.listdir()) == ["c", "copy", "export", "report", "weights"]
+
+    store, segment = Store(ledger), layout.segment(run, 1, 0)
+    assert verify(store, trusted_keys()).ok
+    with s3.direct.open_output_stream(f"{ledger[5:]}/{segment}") as file:
+        file.write(Path("copy", segment).read_bytes()[::-1])
+    s3.direct.delete_file(f"{ledger[5:]}/{layout.seal(run, 0, 1)}")
+    assert [f.code for f in verify(store, trusted_keys()).findings] == [
+        "missing",
+        "altered-segment",
+    ]
+
+
+def test_a_url_can_name_the_endpoint_and_a_store_carries_no_key(s3, monkeypatch):
+    for name in ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"):
+        monkeypatch.setenv(name, "http://127.0.0.1:9")
+    store = Store(f"{s3.ledger()}?endpoint_override={s3.endpoint[7:]}&scheme=http")
+    store.prepare()
+    assert SECRET.encode() not in pickle.dumps(store)
+
+
+def test_verify_fetches_each_file_once_and_many_at_a_time(s3):
+    sim = Simulator(ledger := s3.ledger(), 1)
+    for _ in range(20):
+        sim.op(0, flops=1)
+        sim.seal()
+    sim.close()
+    files = Store(ledger).files("")
+    s3.requests.clear()
+    s3.delay = 0.05
+    assert verify(Store(ledger), trusted_keys()).ok
+    fetched = [target for method, target in s3.requests if method == "GET" and "?" not in target]
+    assert len(fetched) == len(set(fetched)) == len(files)
+    assert s3.most_at_once >= 10
+
+
+def test_a_server_that_fails_or_refuses_is_never_taken_for_damage(s3, monkeypatch):
+    sim = small_run(ledger := s3.ledger())
+    s3.fault = lambda method, target: "busy" if target.endswith("1.arrow") else None
+    result = opledger("verify", ledger)
+    assert (result.status, "Cannot reach" in result.err) == (2, True)
+    s3.fail(None)
+    with pytest.raises(UsageError, match="there is no bucket"):
+        Store(f"s3://{BUCKET}-misspelt/x").prepare()
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "not-the-secret")
+    result = opledger("lineage", ledger, "--run", sim.run)
+    assert (result.status, "SIGNATURE_DOES_NOT_MATCH" in result.err) == (2, True)
+    assert "not-the-secret" not in result.err
+
+
+def test_a_large_file_whose_upload_breaks_off_does_not_appear(s3):
+    store, data = Store(s3.ledger()), bytes(25 << 20)
+    s3.fault = lambda method, target: "reset" if "partNumber=2" in target else None
+    with pytest.raises(UnreachableError):
+        store.create("runs/large", data)
+    assert store.files("runs") == []
+    s3.fail(None)
+    store.create("runs/large", data)
+    assert store.read("runs/large") == data
+
+
+def test_a_spool_keeps_files_in_order_through_an_outage_and_within_its_bound(
+    s3, spool, monkeypatch
+):
+    monkeypatch.setenv("OPLEDGER_SPOOL_MIB", "1")
+    ledger, run = s3.ledger(), layout.new_run()
+    store, files = Store(ledger).spooled(), {}
+    paths = (layout.segment(run, 0, index) for index in range(20))
+
+    def write(count):
+        for path in itertools.islice(paths, count):
+            store.create(path, data := os.urandom(200_000))
+            files[path] = data
+
+    write(1)
+    store.flush()
+    s3.fail()
+    with pytest.raises(UsageError, match=r"No room within 1 MiB.*Cannot reach"):
+        write(6)
+    assert len(files) == 6
+    assert sum(file.stat().st_size for file in spool.rglob("*-*")) <= store.backlog <= 1 << 20
+    assert {path: store.read(path) for path in files} == files
+    with pytest.raises(UnreachableError, match=r"5 of its files.*opledger upload"):
+        store.flush(0)
+
+    s3.requests.clear()
+    s3.fault = lambda method, target: "lose" if method == "PUT" and "03.arrow" in target else None
+    store.flush()
+    uploads = [target for method, target in s3.requests if method == "PUT"]
+    assert uploads == sorted(uploads)
+    assert {path: Store(ledger).read(path) for path in files} == files
+    assert (store.backlog, store.stuck, list(spool.rglob("*-*"))) == (0, None, [])
+
+    store.create("runs/larger", bytes(2 << 20))  # With no room in the spool, it goes straight on.
+    assert Store(ledger).names("runs") == ["larger"]
+
+
+RECORDS = """
+    import os, sys, time
+    from tests.simulator import Simulator
+
+    sim = Simulator(sys.argv[1], 1)
+    print("open", flush=True)
+    input()
+    sim.save([sim.op(0, flops=5)])
+    sim.abandon()
+    os._exit(0)
+"""
+
+
+def test_what_a_dead_notary_had_spooled_is_uploaded_later(s3, folder, pytestconfig):
+    ledger, env = s3.ledger(), os.environ | {"PYTHONPATH": str(pytestconfig.rootpath)}
+    command = [sys.executable, script(folder, RECORDS), ledger]
+    with subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as job:
+        job.stdout.readline()
+        s3.fail()
+        job.communicate(b"\n")
+    s3.fail(None)
+    assert Store(ledger).files(layout.OPS) == []
+    assert opledger("upload", ledger, "--json").json["uploaded"] >= 2
+    assert opledger("upload", ledger, "--json").json == {"ok": True, "uploaded": 0, "held": []}
+    opledger("recover", ledger)
+    assert [each["flops"] for each in opledger("lineage", ledger, "--json").json] == [5]
+
+
+TRAINS = """
+    import os, time, torch, torch.distributed as dist
+
+    dist.init_process_group("gloo")
+    x = torch.ones(8, 8)
+    for stage in ("before", "during", "after"):
+        while not os.path.exists(stage):
+            time.sleep(0.02)
+        x = x @ x
+        dist.all_reduce(x)
+        if dist.get_rank() == 0:
+            torch.save(x, f"{stage}.pt")
+    time.sleep(0.5)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["reset", "hang"])
+def test_a_real_run_loses_nothing_to_an_outage(s3, spool, folder, fault):
+    ledger = s3.ledger()
+    command = [*OPLEDGER, "run", "-n", "2", "--ledger", ledger, script(folder, TRAINS)]
+    with subprocess.Popen(command) as job:
+        try:
+            Path("before").touch()
+            until(lambda: job.poll() or any("audits/0" in t for m, t in s3.requests if m == "PUT"))
+            assert opledger("audit", ledger).status == 0
+            s3.fail(fault)
+            Path("during").touch()
+            until(lambda: job.poll() or os.path.exists("during.pt"))
+            time.sleep(15)  # Longer than an audit waits for an upload.
+            assert list(spool.rglob("*-*"))
+            s3.fail(None)
+            Path("after").touch()
+            assert job.wait(200) == 0
+        finally:
+            job.terminate()
+    assert opledger("verify", ledger).status == 0
+    saved = opledger("lineage", ledger, "--json").json
+    assert [each["flops_by_category"]["tensor_math"] for each in saved] == [2048, 4096, 6144]
+    assert list(spool.rglob("*-*")) == []
+
+
+@pytest.mark.slow
+def test_real_runs_share_a_ledger(location, folder):
+    for stage in ("before", "during", "after"):
+        Path(stage).touch()
+    command = [*OPLEDGER, "run", "-n", "1", "--ledger", location, script(folder, TRAINS)]
+    jobs = [subprocess.Popen(command) for _ in range(3)]
+    assert [job.wait() for job in jobs] == [0, 0, 0]
+    report = opledger("verify", location, "--json").json
+    assert (report["ok"], [run["checkpoints"] for run in report["runs"]]) == (True, [3, 3, 3])
