@@ -1,7 +1,5 @@
-"""A page about a ledger: one file, with no script, that asks the network for nothing."""
+"""A page about a ledger: one file, with no script, that asks the network for nothing.
 
-from opledger.analysis.report.contents import Contents, gather
-from opledger.analysis.report.page import render
-from opledger.analysis.report.verdict import Basis
-
-__all__ = ["Basis", "Contents", "gather", "render"]
+`contents.gather` reads the ledger and `page.render` draws it. Verification's processes import
+`tally`, so nothing is imported here that would slow their start.
+"""

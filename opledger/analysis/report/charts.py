@@ -1,7 +1,6 @@
 """The page's figures."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -10,6 +9,7 @@ from matplotlib.colors import LinearSegmentedColormap, LogNorm, Normalize, to_rg
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from opledger.analysis.report.lateness import Lateness
+from opledger.analysis.report.limits import Marks
 from opledger.analysis.report.svg import BLUE, INK, MUTED, ORANGE, PAPER, RED, TEAL, chart
 from opledger.analysis.report.tally import Floats, Tally
 from opledger.analysis.report.traffic import Traffic, band_of
@@ -23,13 +23,6 @@ _DOTS = 200
 _MARKERS = ((INK, PAPER, 8), (TEAL, TEAL, 4))
 """A ring and a dot, so that both are seen where they meet."""
 _NAMED = 8
-
-
-class Marks(NamedTuple):
-    """Checkpoints on the curve of FLOPs: their times, and one figure for each, by its name."""
-
-    times: Sequence[int]
-    figures: Mapping[str, Sequence[int]]
 
 
 def _fading(colour: str, least: float, most: float) -> LinearSegmentedColormap:

@@ -12,12 +12,12 @@ from opledger.analysis.report.limits import Limit, limits_of
 from opledger.analysis.report.tally import DeviceTally, Tally
 from opledger.analysis.report.traffic import Traffic, traffic
 from opledger.analysis.report.verdict import Basis
+from opledger.analysis.robustness import Certified, results
 from opledger.audit import History, Report, Run, RunState
 from opledger.audit.verify import RunReport
 from opledger.errors import UsageError
 from opledger.storage.imported import Imported, imported
 from opledger.storage.records import Purpose
-from opledger.storage.robustness import Robustness, robustness_of
 from opledger.storage.store import Store
 from opledger.summaries import Checkpoint
 from opledger.summaries.checks.samples import Coverage
@@ -58,13 +58,6 @@ class Entry(NamedTuple):
     def is_timed(self) -> bool:
         """Whether its ops bear the times at which they ran."""
         return not self.is_imported or bool(self.origin and self.origin.timed)
-
-
-class Certified(NamedTuple):
-    """`state` is None if the result's own run is outside what was verified."""
-
-    result: Robustness
-    state: RunState | None
 
 
 class Detail(NamedTuple):
@@ -131,7 +124,7 @@ def gather(store: Store, basis: Basis, verify: Callable[..., Report]) -> Content
     runs = [entry.run for entry in entries.values() if entry.run]
     checkpoints = {parent.name: parent for run in runs for parent in run.inherited()}
     checkpoints |= {saved.name: saved for run in runs for saved in history.checkpoints(run.id)}
-    certified = _certified(history, entries, list(checkpoints.values()))
+    certified = _certified(history, entries, checkpoints)
     return Contents(
         report=report,
         basis=basis,
@@ -170,13 +163,12 @@ def _entry(report: RunReport, history: History) -> Entry:
 
 
 def _certified(
-    history: History, entries: dict[str, Entry], checkpoints: list[Checkpoint]
+    history: History, entries: dict[str, Entry], checkpoints: dict[str, Checkpoint]
 ) -> dict[str | None, list[Certified]]:
+    """With `--run`, results from outside it are kept if they are about one of its checkpoints."""
     found: dict[str | None, list[Certified]] = {}
-    for run in history.runs.values():
-        if result := robustness_of(run.opening):
-            state = entries[run.id].report.state if run.id in entries else None
-            names: list[str | None] = [c.name for c in checkpoints if result.is_about(c.files)]
-            for name in names or ([None] if state else []):
-                found.setdefault(name, []).append(Certified(result, state))
+    for result in results(history):
+        names: list[str | None] = [name for name in result.checkpoints if name in checkpoints]
+        for name in names or ([None] if result.run in entries else []):
+            found.setdefault(name, []).append(result)
     return found

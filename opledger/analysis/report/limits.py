@@ -1,14 +1,20 @@
 """A run's FLOPs against its policies' limits, and what of that fits on one chart."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from opledger.analysis.report.charts import Marks
 from opledger.storage.policy import Policy
 from opledger.summaries import Checkpoint
 
 REACH = 10
 """A figure more than so many times the run's own would flatten its curve."""
+
+
+class Marks(NamedTuple):
+    """Checkpoints on the curve of FLOPs: their times, and one figure for each, by its name."""
+
+    times: Sequence[int]
+    figures: Mapping[str, Sequence[int]]
 
 
 class Limit(NamedTuple):

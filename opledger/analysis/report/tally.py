@@ -1,7 +1,7 @@
 """All that the page draws from ops, summed up as verification reads each segment."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -53,12 +53,9 @@ class DeviceTally:
             "dtype": segment.dtype,
             "module": segment.module,
         }
-        width = len(phase.words)
-        for column, (words, which) in columns.items():
-            sums = exact_sums(segment.flops, which * width + phase.which, len(words) * width)
-            for at, flops in enumerate(sums):
-                if flops:
-                    self.flops[column, words[at // width], phase.words[at % width]] += flops
+        for column, words in columns.items():
+            for (word, of), flops in _sums(segment.flops, words, phase):
+                self.flops[column, word, of] += flops
 
         slot = time >> _shift(self.last - self.first)
         rows = np.concatenate(([0], np.flatnonzero(slot[1:] != slot[:-1]) + 1))
@@ -100,6 +97,23 @@ class Tally:
     def span(self) -> int:
         """Microseconds from the first op to the last."""
         return self.last - self.first
+
+
+def _sums(flops: Ints, first: Words, second: Words) -> Iterator[tuple[tuple[str, str], int]]:
+    """Exact, for each pair of words that has any."""
+    width = len(second.words)
+    keys, size = first.which * np.intp(width) + second.which, len(first.words) * width
+    if size <= len(keys):
+        pairs = np.arange(size)
+    else:
+        pairs, keys = np.unique(keys, return_inverse=True)
+    if int(flops.max()) * len(flops) < 1 << 63:
+        np.add.at(sums := np.zeros(len(pairs), np.int64), keys, flops)
+    else:
+        sums = np.array(exact_sums(flops, keys, len(pairs)), object)
+    used = np.flatnonzero(sums)
+    for pair, total in zip(pairs[used].tolist(), sums[used].tolist(), strict=True):
+        yield (first.words[pair // width], second.words[pair % width]), total
 
 
 def _shift(span: int) -> int:

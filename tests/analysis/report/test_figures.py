@@ -20,11 +20,11 @@ from tests.analysis.report.logs import MS, START, Row, all_reduce, steps, tally_
 
 @pytest.mark.parametrize("seed", range(6))
 def test_sums_are_exact_and_each_op_is_in_its_own_slot(seed):
-    draw, logs = random.Random(seed), []
+    draw, logs, most = random.Random(seed), [], 1 << (63, 58)[seed % 2]
     for _ in range(3):
         times = sorted(draw.randrange(10 ** (2 + 2 * seed)) for _ in range(draw.randrange(90)))
         kinds = ("ab", ("float32", "int8"), ("", "M.x", "M.y"), list(Phase))
-        logs.append([Row(t, draw.randrange(1 << 63), *map(draw.choice, kinds)) for t in times])
+        logs.append([Row(t, draw.randrange(most), *map(draw.choice, kinds)) for t in times])
     tally = tally_of(logs, size=20)
 
     flops, ops = Counter(), np.zeros_like(tally.ops)
@@ -35,7 +35,7 @@ def test_sums_are_exact_and_each_op_is_in_its_own_slot(seed):
                 flops[column, getattr(row, column), row.phase] += row.flops
     total = sum(row.flops for rows in logs for row in rows)
     assert tally.by == flops
-    assert by_phase(tally.by).total() == total > 1 << 64
+    assert by_phase(tally.by).total() == total
     assert (tally.ops == ops).all()
     assert len(tally.flops) <= SLOTS + 1
     assert tally.flops.sum() == pytest.approx(total)

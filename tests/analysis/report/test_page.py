@@ -13,8 +13,11 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from msgspec.structs import replace
 
-from opledger.analysis.report import Basis, contents, gather, render
+from opledger.analysis.report import contents
+from opledger.analysis.report.contents import gather
+from opledger.analysis.report.page import render
 from opledger.analysis.report.tally import DeviceTally, Tally
+from opledger.analysis.report.verdict import Basis
 from opledger.api import attest_devices, record
 from opledger.api.session import notarised
 from opledger.attest import local
@@ -370,11 +373,11 @@ def test_json_is_what_verify_says_with_the_file_and_the_stragglers(folder):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        (["-o", "."], "it is a folder"),
-        (["-o", "new/"], "it is a folder"),
-        (["-o", "missing/page.html"], "its folder does not exist"),
-        (["-o", "ledger/runs/page.html"], "would damage the ledger"),
-        (["-o", "link/page.html"], "would damage the ledger"),
+        (["-o", "."], "Name a regular file"),
+        (["-o", "new/"], "Name a regular file"),
+        (["-o", "missing/page.html"], "No such file or directory"),
+        (["-o", "ledger/runs/page.html"], "among the ledger's own files"),
+        (["-o", "link/page.html"], "among the ledger's own files"),
         (["-o", "x" * 300], "too long"),
         (["--root", "abc"], "is not a root"),
         (["--run", "other"], "has no run other"),
