@@ -1,6 +1,10 @@
+import os
 import signal
 
 import pytest
+
+# Tests run side by side, and BLAS's threads would spin against each other.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -9,6 +9,7 @@ from typing import Any
 
 from msgspec.structs import asdict
 from rich.progress import Progress
+from threadpoolctl import threadpool_limits
 
 from opledger.audit import Report, RunState, verify
 from opledger.audit.parents import read_parents
@@ -91,7 +92,9 @@ def verify_with_progress(store: Store, keys: Set[bytes], **options: Any) -> Repo
         def progress(done: int, total: int) -> None:
             bar.update(task, completed=done, total=total)
 
-        return verify(store, keys, progress=progress, **options)
+        # A proof's products are small, and on a busy machine BLAS's threads slow them tenfold.
+        with threadpool_limits(1, "blas"):
+            return verify(store, keys, progress=progress, **options)
 
 
 def report_json(report: Report) -> dict[str, Any]:
