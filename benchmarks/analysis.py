@@ -80,8 +80,10 @@ def record_both(folder):
 
 
 def observer():
-    """The JSON libraries only read the trace, and count nothing. Files are in the page cache."""
-    import orjson
+    """The JSON libraries only read the trace, and count nothing. Files are in the page cache.
+
+    Libraries that make a Python object of every value would run out of memory.
+    """
     import simdjson
 
     with contextlib.ExitStack() as stack:
@@ -95,9 +97,8 @@ def observer():
         peers = {
             "simdjson": lambda: simdjson.Parser().load(str(trace)),
             "msgspec, two fields": lambda: msgspec.json.decode(trace.read_bytes(), type=Trace),
-            "orjson": lambda: orjson.loads(trace.read_bytes()),
         }
-        seconds = {name: timed(read, 1 if name == "orjson" else 3) for name, read in peers.items()}
+        seconds = {name: timed(read, 3) for name, read in peers.items()}
         for name, spent in seconds.items():
             print(f"  {name:28} {spent:7.3f} s")
         ours = {

@@ -1,19 +1,19 @@
 """`opledger sql`."""
 
-import os
-import secrets
 import sys
 from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from itertools import chain, islice
 from pathlib import Path
 
 from opledger.analysis import formats
 from opledger.analysis.ledger import Ledger
 from opledger.analysis.sql import Relation
+from opledger.cli.output import replacing
 from opledger.cli.reading import opened, refusals, show_caveats
 from opledger.cli.terminal import err, out, show_findings, table, working
 from opledger.errors import UsageError
-from opledger.storage import layout
+from opledger.storage.store import Store
 from opledger.words import safe
 
 _ROWS_ON_SCREEN = 200
@@ -32,17 +32,21 @@ def show_query(
 ) -> int:
     if csv + json + (output is not None) > 1:
         raise UsageError("Give only one of --json, --csv and -o. A file's ending is its format.")
-    file = None if output is None else _destination(output, ledger)
-    with opened(ledger, run, verify, trust, partial=True) as source:
+    with ExitStack() as stack:
+        if output is not None:
+            if (write := formats.WRITERS.get(Path(output).suffix.lower())) is None:
+                raise UsageError(f"{output} must end in one of {', '.join(formats.WRITERS)}.")
+            file = stack.enter_context(replacing(output, Store(ledger)))
+        source = stack.enter_context(opened(ledger, run, verify, trust, partial=True))
         with working("Running the query"):
             relation = source.database.query(query)
-        if relation is None and (file or csv or json):
-            raise UsageError("The query has no result to write. End it with a select.")
         with source.database.refusing():
             if relation is None:
-                pass
-            elif file:
-                _write(relation, file)
+                if output or csv or json:
+                    raise UsageError("The query has no result to write. End it with a select.")
+            elif output and write:
+                with working(f"Writing {safe(output)}"):
+                    write(relation, file)
             elif csv or json:
                 _print(formats.as_json(relation) if json else formats.as_csv(relation))
             else:
@@ -57,30 +61,6 @@ def _conclude(source: Ledger) -> int:
         show_findings(err, source.damage)
         err.print("The result leaves out what is damaged.", style="bold red")
     return int(bool(source.damage))
-
-
-def _destination(output: str, ledger: str) -> Path:
-    file = Path(os.path.realpath(output))
-    if file.suffix.lower() not in formats.WRITERS:
-        raise UsageError(f"The name {output} must end in one of {', '.join(formats.WRITERS)}.")
-    if any(file.is_relative_to(Path(ledger, top).resolve()) for top in (layout.OPS, layout.RUNS)):
-        raise UsageError(f"{output} is among the ledger's own files, and would fail verification.")
-    if file.is_dir() or not os.access(file.parent, os.W_OK | os.X_OK):
-        raise UsageError(
-            f"Cannot write {output}. Name a file in a local folder that you can write."
-        )
-    return file
-
-
-def _write(relation: Relation, file: Path) -> None:
-    """A query that fails leaves an earlier file as it was."""
-    temporary = file.with_name(f".opledger-{secrets.token_hex(8)}")
-    try:
-        with working(f"Writing {safe(file.name)}"):
-            formats.WRITERS[file.suffix.lower()](relation, temporary)
-        temporary.replace(file)
-    finally:
-        temporary.unlink(missing_ok=True)
 
 
 def _print(chunks: Iterable[str]) -> None:
