@@ -79,13 +79,26 @@ def record_both(folder):
                 step()
 
 
+def parse_in_pieces(trace):
+    """simdjson at its best: a cacheful of nodes at a time, but the last, and no Python objects."""
+    import simdjson
+
+    parser, buffer = simdjson.Parser(), bytearray(1 << 20)
+    view, end_of_node = memoryview(buffer), b"\n      },"
+    with trace.open("rb", buffering=0) as file:
+        start = file.read(4096).index(b"[")
+        while os.preadv(file.fileno(), [buffer], start) == len(buffer):
+            end = buffer.rindex(end_of_node) + len(end_of_node) - 1
+            buffer[0], buffer[end] = b"[]"
+            assert len(parser.parse(view[: end + 1]))
+            start += end
+
+
 def observer():
     """The JSON libraries only read the trace, and count nothing. Files are in the page cache.
 
     Libraries that make a Python object of every value would run out of memory.
     """
-    import simdjson
-
     with contextlib.ExitStack() as stack:
         folder = os.environ.get("OPLEDGER_BENCH_RUN")
         folder = Path(folder or stack.enter_context(tempfile.TemporaryDirectory()))
@@ -95,7 +108,7 @@ def observer():
         ops = ledger.sql("select count(*) from ops")[0][0].as_py()
         print(f"  {ops:,} ops, {trace.stat().st_size / 1e6:,.0f} MB of JSON")
         peers = {
-            "simdjson": lambda: simdjson.Parser().load(str(trace)),
+            "simdjson, in pieces": lambda: parse_in_pieces(trace),
             "msgspec, two fields": lambda: msgspec.json.decode(trace.read_bytes(), type=Trace),
         }
         seconds = {name: timed(read, 3) for name, read in peers.items()}

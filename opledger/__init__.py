@@ -9,11 +9,14 @@ if TYPE_CHECKING:
     from opledger.api import attest_devices, declare_flops, declare_training_step, record
     from opledger.graph import register_formula
     from opledger.recorder import checkpoint, declare, load, request_audit
+    from opledger.train import AuditError, attach
 
 __all__ = [
+    "AuditError",
     "Ledger",
     "LedgerError",
     "LedgerWarning",
+    "attach",
     "attest_devices",
     "checkpoint",
     "declare",
@@ -31,6 +34,7 @@ _HOMES = {
     **dict.fromkeys(("attest_devices", "declare_flops", "declare_training_step", "record"), "api"),
     **dict.fromkeys(("checkpoint", "declare", "load", "request_audit"), "recorder"),
     **dict.fromkeys(("Ledger", "LedgerError", "LedgerWarning", "open"), "analysis.ledger"),
+    **dict.fromkeys(("AuditError", "attach"), "train"),
     "register_formula": "graph",
 }
 

@@ -60,7 +60,7 @@ class Segments(ds.Dataset):  # type: ignore[misc]
     def scanner(
         self, columns: Sequence[str] | None = None, filter: ds.Expression | None = None
     ) -> _Scanner:
-        columns = self.schema.names if columns is None else columns
+        columns = self.schema.names if columns is None else list(columns)
         schema = pa.schema(map(self.schema.field, columns))
         batches = self._batches(columns, filter)
         return _Scanner(lambda: pa.RecordBatchReader.from_batches(schema, batches))
@@ -70,7 +70,8 @@ class Segments(ds.Dataset):  # type: ignore[misc]
     ) -> Iterator[pa.RecordBatch]:
         # An expression does not list its fields. A word that only looks like one costs a column.
         tested = set(re.findall(r"\w+", str(filter)))
-        needed = tested.union(columns)
+        by_row = not tested.isdisjoint(SCHEMA.names)
+        needed = tested.union(columns) if by_row else set(columns)
         stored = [name for name in SCHEMA.names if name in needed] or ["training"]
 
         def read(item: tuple[_Place, int]) -> list[pa.RecordBatch]:
@@ -80,11 +81,18 @@ class Segments(ds.Dataset):  # type: ignore[misc]
             for field, value in zip(_PLACE, place, strict=True):
                 if field.name in needed:
                     batch = batch.append_column(field, _constant(value, field.type, len(batch)))
-            kept = [batch] if filter is None else pa.table(batch).filter(filter).to_batches()
-            return [each.select(columns) for each in kept]
+            if not by_row:
+                return [batch.select(columns)]
+            kept = ds.dataset(batch).to_table(columns=columns, filter=filter, use_threads=False)
+            return list(kept.to_batches())
 
         try:
-            places = self._places if tested.isdisjoint(_PLACE.names) else self._passing(filter)
+            places = self._places
+            if filter is not None and not by_row:
+                logs = pa.Table.from_pylist([place._asdict() for place in places], _PLACE)
+                places = [_Place(**row) for row in logs.filter(filter).to_pylist()]
+            elif not tested.isdisjoint(_PLACE.names):
+                places = self._passing(filter)
             lengths = _ahead(lambda place: self._logs.length(place.run, place.device), places)
             items = ((p, at) for p, n in zip(places, lengths, strict=True) for at in range(n))
             for batches in _ahead(read, items):

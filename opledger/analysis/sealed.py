@@ -12,6 +12,7 @@ from opledger.errors import DamageError
 from opledger.findings import Finding
 from opledger.storage import layout
 from opledger.storage.chain import Chain
+from opledger.storage.medium import UnreachableError
 from opledger.storage.segment import Segment, read_batch
 
 
@@ -66,6 +67,8 @@ class Logs:
             return read_batch(chain.data(index), count, columns)
         except DamageError as error:
             self._report(damage_finding(error, run, device))
+        except UnreachableError:
+            raise
         except ValueError as error:
             file = layout.segment(run, device, index)
             malformed = DamageError("malformed", file, f"is sealed, but {error}")

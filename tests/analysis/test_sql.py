@@ -70,11 +70,12 @@ def test_filters_that_reach_the_scan_agree_with_those_that_do_not(ledger):
         *("seq > 7", "seq in (1, 4, 9)", "flops = 1000", "flops between 1 and 10", "training"),
         *("op = 'sim.op'", "op in ('all_reduce', 'device', 'run')", "op > 'p'", "op like 'sim%'"),
         *("phase <> 'other'", "detail is null", "detail is not null", "detail like '%save%'"),
+        *("flops > 1e2", "flops > 9.5", "flops in (5, 10, 99)", "not imported", "run > '1'"),
         *("device = 0", "device <> 0", "time > '2020-01-01'", "len(inputs) = 2", "module = ''"),
     ]
     rng, opened = random.Random(0), opledger.open(ledger)
     opened.sql("create table copied as from ops")
-    for _ in range(25):
+    for _ in range(40):
         where = rng.choice([" and ", " or "]).join(rng.sample(tests, rng.randint(1, 3)))
         query = f"select {rng.choice(['count(*)', 'seq', 'op, run'])} from %s where "
         scanned, copied = (
