@@ -25,9 +25,11 @@ from opledger.audit.verdict import CUT_SHORT
 from opledger.audit.verify import Report
 from opledger.errors import UsageError
 from opledger.findings import Finding
+from opledger.storage.bucket import read_object
 from opledger.storage.hashing import hash_tree
 from opledger.storage.identity import spell_key
 from opledger.storage.limits import LIMITS, check_json, within
+from opledger.storage.medium import is_url
 from opledger.storage.records import public_key
 from opledger.storage.rows import File
 from opledger.summaries import Checkpoint
@@ -187,9 +189,7 @@ def issue(saved: Checkpoint, report: Report, identity: Ed25519PrivateKey) -> byt
 def read_certificate(path: str, trusted: Set[bytes]) -> tuple[Statement, bytes] | None:
     """What a certificate says and who signed it, or None if no trusted key did."""
     try:
-        with open(path, "rb") as file:
-            data = file.read(LIMITS.certificate_bytes + 1)
-        envelope = _decode(data, _Envelope)
+        envelope = _decode(_read(path), _Envelope)
         payload = base64.urlsafe_b64decode(envelope.payload)  # This reads both alphabets.
         message = _authenticated(envelope.payload_type, payload)
         signatures = [base64.urlsafe_b64decode(each.sig) for each in envelope.signatures]
@@ -201,10 +201,19 @@ def read_certificate(path: str, trusted: Set[bytes]) -> tuple[Statement, bytes] 
         statement = _decode(payload, Statement)
         check_checkpoint(statement.checkpoint(signer))
         return statement, signer
+    except UsageError:
+        raise
     except OSError as error:
         raise UsageError(f"Cannot read the certificate {path}: {error.strerror}.") from error
     except (ValueError, msgspec.DecodeError) as error:
         raise UsageError(f"{path} is not an opledger certificate: {error}.") from error
+
+
+def _read(path: str) -> bytes:
+    if is_url(path):
+        return read_object(path, LIMITS.certificate_bytes)
+    with open(path, "rb") as file:
+        return file.read(LIMITS.certificate_bytes + 1)
 
 
 def _decode(data: bytes, kind: type[T]) -> T:

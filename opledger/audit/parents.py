@@ -7,6 +7,7 @@ from opledger.audit.certificate import read_certificate, vouched
 from opledger.audit.history import History
 from opledger.errors import UsageError
 from opledger.storage.identity import spell_key
+from opledger.storage.medium import is_url
 from opledger.storage.store import Store
 from opledger.summaries import Checkpoint
 
@@ -19,7 +20,8 @@ def read_parents(
     """Their signatures are checked. Deriving their figures again is for `verify` on that ledger."""
     parents: list[Checkpoint] = []
     for source in map(str, sources):
-        if not os.path.isfile(source):
+        is_object = is_url(source) and source.partition("?")[0].endswith(".json")
+        if not (is_object or os.path.isfile(source)):
             parents += _of_ledger(source, trusted)
         elif certificate := read_certificate(source, trusted):
             parents.append(certificate[0].checkpoint(certificate[1]))

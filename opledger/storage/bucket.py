@@ -6,8 +6,9 @@ import functools
 import os
 import re
 import secrets
+import threading
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 from urllib.parse import parse_qsl
 
@@ -16,6 +17,8 @@ from opledger.storage import layout
 from opledger.storage.limits import check_entries, check_size
 from opledger.storage.medium import UnreachableError
 
+CONNECTIONS = 64
+_connecting = threading.Lock()
 _URL = re.compile(r"(?i:s3)://([\w.-]+)(/[^?]*)?(?:\?(.*))?", re.ASCII)
 _OPTIONS = ("endpoint_override", "scheme", "region")
 _SILENCE = 5
@@ -79,7 +82,7 @@ class Bucket:
         with self._client() as client, client.open_input_file(f"{self.root}/{path}") as file:
             check_size(path, file.size())
             if at_most is not None and file.size() > at_most:
-                raise OverflowError(path)
+                raise ValueError(f"it is past the limit of {at_most:,} bytes")
             data: bytes = file.read()
             return data
 
@@ -119,6 +122,13 @@ class Bucket:
             ) from error
 
 
+def read_object(url: str, at_most: int) -> bytes:
+    """One object that is no part of a ledger. Raises ValueError if it has more bytes."""
+    whole = Bucket.at(url)
+    folder, _, name = whole.root.rpartition("/")
+    return replace(whole, root=folder or name).read(name, at_most)
+
+
 def _set(*names: str) -> str | None:
     return next(filter(None, (os.environ.get(f"AWS_{name}") for name in names)), None)
 
@@ -135,16 +145,22 @@ def _is_missing(client: Any, bucket: str) -> bool:
 @functools.lru_cache(16)
 def _connect(bucket: str, endpoint: str | None, region: str | None, process: int) -> Any:
     """One pool of connections for each process. Raises OSError."""
-    from pyarrow import fs
+    from pyarrow import fs, io_thread_count, set_io_thread_count
 
     try:
         region = region or ("us-east-1" if endpoint else fs.resolve_s3_region(bucket))
     except FileNotFoundError as error:
         raise OSError(f"there is no bucket {bucket}") from error
-    return fs.S3FileSystem(
-        endpoint_override=endpoint,
-        region=region,
-        connect_timeout=_SILENCE,
-        request_timeout=_SILENCE,
-        allow_delayed_open=True,  # A small file is then one request, not three.
-    )
+    with _connecting:
+        # A client gets as many connections as Arrow has threads for I/O when it is made.
+        set_io_thread_count(max(threads := io_thread_count(), CONNECTIONS))
+        try:
+            return fs.S3FileSystem(
+                endpoint_override=endpoint,
+                region=region,
+                connect_timeout=_SILENCE,
+                request_timeout=_SILENCE,
+                allow_delayed_open=True,  # A small file is then one request, not three.
+            )
+        finally:
+            set_io_thread_count(threads)

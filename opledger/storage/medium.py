@@ -3,7 +3,7 @@
 import re
 from typing import Protocol
 
-from opledger.errors import UsageError
+from opledger.errors import DamageError, UsageError
 
 _NUMBERED = re.compile(r"(.+)/(\d{8})(\.arrow|\.msgpack)", re.ASCII)
 
@@ -42,3 +42,15 @@ def numbered(path: str) -> tuple[str, int, str] | None:
     """The folder, number and suffix of a segment, a seal or a verdict."""
     match = _NUMBERED.fullmatch(path)
     return (match[1], int(match[2]), match[3]) if match else None
+
+
+def inside(path: str) -> str:
+    """Paths come from `layout`, but a run's name in one may have come from a record."""
+    if "\0" in path or not {"", ".", ".."}.isdisjoint(path.split("/")):
+        raise DamageError("malformed", ascii(path), "is no path inside a ledger")
+    return path
+
+
+def is_url(location: str) -> bool:
+    """Also one that lost a slash on its way through `Path`, so that no folder `s3:` is made."""
+    return bool(re.match(r"(?i)s3:/|[a-z][a-z0-9+.-]*://", location))

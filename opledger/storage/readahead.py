@@ -4,11 +4,11 @@ import threading
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from opledger.storage import layout
-from opledger.storage.bucket import Bucket
+from opledger.storage.bucket import CONNECTIONS, Bucket
 from opledger.storage.medium import UnreachableError, numbered
 from opledger.storage.shelf import Shelf
 
-_WINDOW, _THREADS, _QUEUED = 32, 32, 256
+_WINDOW, _QUEUED = 32, 1024
 _SMALL, _SHELF = 4 << 20, 1 << 30
 
 
@@ -23,7 +23,7 @@ class ReadAhead:
     def __init__(self, bucket: Bucket) -> None:
         self._bucket = bucket
         self._shelf = Shelf(_SHELF)
-        self._threads = ThreadPoolExecutor(_THREADS, "opledger-fetch")
+        self._threads = ThreadPoolExecutor(CONNECTIONS, "opledger-fetch")
         self._lock = threading.Lock()
         self._fetching: dict[str, Future[None]] = {}
         self._counts: dict[str, int] = {}

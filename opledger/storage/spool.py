@@ -22,7 +22,7 @@ from blake3 import blake3
 from opledger.errors import DamageError, UsageError
 from opledger.storage import layout
 from opledger.storage.folder import Folder
-from opledger.storage.medium import Medium, UnreachableError
+from opledger.storage.medium import Medium, UnreachableError, inside
 from opledger.storage.shelf import Shelf
 
 _WAITING, _BLOCK, _KEPT = "waiting", 4096, 256 << 20
@@ -235,7 +235,7 @@ def _unpack(file: Path) -> _Parcel | None:
 
 def _deliver(medium: Medium, parcel: _Parcel) -> None:
     try:
-        medium.create(parcel.path, parcel.data)
+        medium.create(inside(parcel.path), parcel.data)
     except FileExistsError:
         # An earlier try may have got through, and only its reply been lost.
         if medium.read(parcel.path) != parcel.data:

@@ -14,14 +14,13 @@ from opledger.storage import layout
 from opledger.storage.bucket import Bucket
 from opledger.storage.folder import Folder
 from opledger.storage.limits import check_entries, check_size
-from opledger.storage.medium import Medium, UnreachableError, numbered
+from opledger.storage.medium import Medium, UnreachableError, inside, is_url, numbered
 from opledger.storage.readahead import ReadAhead
 from opledger.storage.spool import Recovered, Spool, recover, spool_folder
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-_URL = re.compile(r"(?i)s3:/|[a-z][a-z0-9+.-]*://")
 _LITTER = re.compile(r"(?i)\.DS_Store|\._.*|Thumbs\.db|desktop\.ini|.*[:\uf03a]Zone\.Identifier")
 
 
@@ -34,7 +33,7 @@ class Store:
 
     def __init__(self, location: str | os.PathLike[str], medium: Medium | None = None) -> None:
         given = os.fspath(location)
-        self.shared = bool(_URL.match(given))
+        self.shared = is_url(given)
         """Whether `location` means the same ledger on every machine."""
         self.location = given if self.shared else str(Path(given).absolute())
         own = ReadAhead(Bucket.at(given)) if self.shared else Folder(Path(self.location))
@@ -91,7 +90,7 @@ class Store:
     def create(self, path: str, data: bytes) -> None:
         """Write a new file durably. Raises FileExistsError rather than replace one."""
         try:
-            check_size(_inside(path), len(data))
+            check_size(inside(path), len(data))
             if place := numbered(path):
                 check_entries(place[1] + 1)
             self.medium.create(path, data)
@@ -119,7 +118,11 @@ class Store:
     def recover(self) -> Recovered:
         """Upload what processes on this machine have left in its spool."""
         medium = self.medium.target if isinstance(self.medium, Spool) else self.medium
-        return recover(medium, spool_folder(self._name))
+        spool = spool_folder(self._name)
+        try:
+            return recover(medium, spool)
+        except OSError as error:
+            raise UsageError(f"Cannot read the spool {spool}: {error.strerror}.") from error
 
     @property
     def backlog(self) -> int:
@@ -133,7 +136,7 @@ class Store:
 
     def read(self, path: str) -> bytes:
         try:
-            return self.medium.read(_inside(path))
+            return self.medium.read(inside(path))
         except (FileNotFoundError, NotADirectoryError) as error:
             raise DamageError("missing", path, "is missing") from error
         except OSError as error:
@@ -158,7 +161,7 @@ class Store:
 
     def _list(self, lister: Callable[[str], list[str]], path: str) -> list[str]:
         try:
-            return sorted(lister(path and _inside(path)))
+            return sorted(lister(path and inside(path)))
         except OSError as error:
             kind = UnreachableError if self.medium.remote else UsageError
             problem = error.strerror or error
@@ -194,10 +197,3 @@ class Store:
         if run is not None and run not in runs:
             raise UsageError(f"The ledger has no run {run}. Its latest: {', '.join(runs[-5:])}.")
         return runs if run is None else [run]
-
-
-def _inside(path: str) -> str:
-    """Paths come from `layout`, but a run's name in one may have come from a record."""
-    if "\0" in path or not {"", ".", ".."}.isdisjoint(path.split("/")):
-        raise DamageError("malformed", ascii(path), "is no path inside a ledger")
-    return path

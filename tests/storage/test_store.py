@@ -166,6 +166,9 @@ def test_each_command_says_of_s3_what_it_says_of_a_folder(s3, folder):
     assert opledger("certificate", "issue", "weights", "--ledger", ledger, "-o", "c").status == 0
     assert opledger("verify", "copy", "--parents", ledger).status == 0
     assert [saved.run for saved in read_parents([ledger], trusted_keys())].count(run) == 2
+    fs.copy_files("c", f"{ledger[5:]}.json", destination_filesystem=s3.direct)
+    assert [saved.flops for saved in read_parents([f"{ledger}.json"], trusted_keys())] == [7]
+    assert "Cannot read" in opledger("certificate", "check", f"{ledger}x.json", "weights").err
     assert sorted(os.listdir()) == ["c", "copy", "export", "report", "weights"]
 
     store, segment = Store(ledger), layout.segment(run, 1, 0)
