@@ -65,7 +65,7 @@ def cumulative(axes: Axes, tally: Tally, marks: Marks, limits: Mapping[str, int]
 
 
 @chart(10, 4.2)
-def timeline(axes: Axes, tally: Tally, late: Lateness) -> None:
+def timeline(axes: Axes, tally: Tally, late: Lateness, blamed: Sequence[int]) -> None:
     """A band shows its devices' mean rate and their worst delay, so one in thousands is seen."""
     count = len(tally.devices)
     band = band_of(count, ROWS)
@@ -87,14 +87,17 @@ def timeline(axes: Axes, tally: Tally, late: Lateness) -> None:
         )
     _rank_axis(axes.yaxis)
 
-    named: list[int] = []
-    for each in late.stragglers[:_NAMED]:
-        if all(abs(each.device - other) > count / 24 for other in named):
-            named.append(each.device)
+    named: dict[int, str] = {}
+    slow = (each.device for each in late.stragglers[:_NAMED])
+    for rank, colour in (*((r, RED) for r in blamed[:_NAMED]), *((r, INK) for r in slow)):
+        if all(abs(rank - other) > count / 24 for other in named):
+            named[rank] = colour
     if named:
         side = axes.secondary_yaxis("right")
-        side.set_ticks(named, [f"rank {rank:,}" for rank in named], color=INK, weight="bold")
+        side.set_ticks(list(named), [f"rank {rank:,}" for rank in named], weight="bold")
         side.tick_params(color=ORANGE, width=2, length=6)
+        for label, colour in zip(side.get_yticklabels(), named.values(), strict=True):
+            label.set_color(colour)
 
 
 @chart(5.2, 4.1)

@@ -96,6 +96,14 @@ class Contents:
     details: list[Detail]
     undetailed: int
 
+    def blamed(self, entry: Entry) -> list[int]:
+        """The ranks that a run's findings single out."""
+        ranks = range(entry.report.devices)
+        own = (f.devices for f in self.report.findings if f.run == entry.report.run)
+        return sorted(
+            {r for devices in own if len(devices) < len(ranks) for r in devices if r in ranks}
+        )
+
     def is_verified(self, saved: Checkpoint) -> bool:
         """Whether its figures were derived again, and no run here that they rest on is unsound."""
         own = self.entries.get(saved.run)

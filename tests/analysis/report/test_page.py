@@ -130,6 +130,8 @@ def test_a_rank_at_fault_is_named_in_the_verdict(report):
     sim.close()
     page = report(status=1)
     assert says(page, ".lead") == "The checks found 1 problem, and point to rank 1."
+    assert says(page, ".timeline h3") == "Timeline Findings name rank 1."
+    assert "rank 1" in page.locator(".timeline svg").text_content()
     assert "nothing shows that the devices computed the right numbers" in says(page, ".checks")
 
 
