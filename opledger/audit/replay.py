@@ -14,6 +14,7 @@ from opledger.audit.witness import Host, witnesses
 from opledger.errors import DamageError
 from opledger.findings import Finding
 from opledger.storage import layout
+from opledger.storage.medium import UnreachableError
 from opledger.storage.policy import Policy
 from opledger.summaries import ByRank, Devices
 
@@ -80,6 +81,8 @@ class _Derivation:
                 result.damage += self._check_summaries(verdict, file)
             except DamageError as error:
                 result.damage.append(damage_finding(error, verdict.run))
+            except UnreachableError:
+                raise  # An outage says nothing about the verdict.
             except (ValueError, LookupError, OverflowError) as error:
                 # A signer can be dishonest, and sign logs that no run could have produced.
                 message = f"{file} does not follow from the logs: {error}."

@@ -161,7 +161,10 @@ def _replay_all(
     large = [run for run in runs if sizes[run.id] >= WORTH_A_PROCESS]
     with ThreadPoolExecutor(pool.size) as threads:
         started = {run.id: threads.submit(check, run) for run in large}
-        replayed = {run.id: check(run) for run in runs if run.id not in started}
+        # On S3, a tiny run is all round trips, and many of them fit in memory at once.
+        tiny = {run.id: run for run in runs if sizes[run.id] < WORTH_A_PROCESS // 16}
+        replayed = dict(zip(tiny, history.store.each(check, tiny.values()), strict=True))
+        replayed |= {r.id: check(r) for r in runs if r.id not in started and r.id not in tiny}
         return replayed | {name: future.result() for name, future in started.items()}
 
 

@@ -152,11 +152,18 @@ def _call(method: str, *args: Any) -> Any:
     return getattr(_bench, method)(*args)
 
 
+def _use_one_thread() -> None:
+    """Each core has a process already, and BLAS's own threads would spin against them."""
+    from threadpoolctl import threadpool_limits
+
+    threadpool_limits(1, "blas")
+
+
 class Subprocess:
     def __init__(self) -> None:
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload([__name__, "scipy.sparse.csgraph"])
-        self._process = ProcessPoolExecutor(1, context)
+        self._process = ProcessPoolExecutor(1, context, _use_one_thread)
 
     def call(self, method: str, *args: Any) -> Callable[[], Any]:
         future: Future[Any] = self._process.submit(_call, method, *args)

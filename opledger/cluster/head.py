@@ -65,6 +65,8 @@ def embedded() -> Iterator[Head]:
         "RAY_USAGE_STATS_ENABLED": "0",
         # Under memory pressure Ray would kill the notaries, though it is training that is large.
         "RAY_memory_monitor_refresh_ms": "0",
+        # By default Ray lowers its workers' priority, and a busy script would starve its notary.
+        "RAY_worker_niceness": "0",
     }
     with (
         log.open("w") as errors,

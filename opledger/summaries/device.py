@@ -1,6 +1,7 @@
 """The questions of an audit, as one device answers them from its own log."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from msgspec import Struct
@@ -101,7 +102,7 @@ class Device:
         self._log = Log(load, budget)
         self._calls = CallIndex(self._log, rank, len(opening.devices))
         self._sweeper = Sweeper(self._log, self._calls)
-        self._checker = _checker(opening.declaration, rank) if opening.declaration else None
+        self._declaration = opening.declaration
         context = Context(rank, opening, self._calls, seed)
         self._inspectors = {name: inspector(context) for name, (inspector, _) in CHECKS.items()}
         self._uses: set[tuple[str, str]] = set()
@@ -113,6 +114,11 @@ class Device:
 
     def answer(self, question: str, *args: Any) -> Any:
         return getattr(self, question)(*args)
+
+    @cached_property
+    def _checker(self) -> "Checker | None":
+        """Made in the first audit, where a malformed declaration is a finding."""
+        return _checker(self._declaration, self._rank) if self._declaration else None
 
     def cut_at(self, segments: int) -> None:
         """Begin an audit that covers so many segments."""
