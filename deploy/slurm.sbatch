@@ -46,7 +46,7 @@ for node in $(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed 1d); do
     start_ray "$node" --address="$head:$port"
 done
 
-opledger run --address "$head:$port" \
+opledger run --address "$head:$port" --join-timeout 5m \
     --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node "$ranks_per_node" "$@" &
 launcher=$!
 trap 'signalled=1; kill -TERM "$launcher" || true' TERM

@@ -6,8 +6,8 @@ metadata:
   name: opledger-train
 spec:
   entrypoint: >-
-    opledger run --ledger s3://example-bucket/ledger --nnodes 2 --nproc-per-node 8
-    --max-restarts 3 --audit-every 10m /opt/opledger/examples/train.py
+    opledger run --ledger s3://example-bucket/ledger --nnodes 2 --nproc-per-node gpu
+    --join-timeout 10m --max-restarts 3 --audit-every 10m /opt/opledger/examples/train.py
   shutdownAfterJobFinishes: true
   # Long enough for Prometheus to scrape how the run ended.
   ttlSecondsAfterFinished: 120

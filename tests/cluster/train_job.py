@@ -1,4 +1,4 @@
-"""A Ray Train job on an embedded Ray. Its argument is JSON; what came of it goes to outcome.json."""
+"""Ray Train jobs on an embedded Ray. The argument is JSON, and the results go to outcome.json."""
 
 import json
 import os
@@ -54,7 +54,7 @@ def train(config):
 def fit(name="job", attach=(), restarts=0, gpus=0, **config):
     import ray.train.torch
 
-    from opledger import train as opledger
+    import opledger
 
     defaults = {"workers": 2, "steps": 3, "fault": None, "upload": "SYNC", "folder": os.getcwd()}
     config = defaults | config

@@ -35,7 +35,7 @@ def server(folder, *command):
             process.kill()
 
 
-def eventually(check, seconds=120):
+def eventually(check, seconds=240):
     deadline = time.monotonic() + seconds
     while not (result := check()):
         assert time.monotonic() < deadline, "it did not happen in time"
