@@ -106,7 +106,7 @@ def compare(a: Side, b: Side) -> Diff:
 
 def _by_op(side: Side) -> dict[str, tuple[int, int]]:
     """How often each op ran, and its FLOPs."""
-    query = """select op, count(*), sum(flops) from ops
+    query = """select coalesce(op, ''), count(*), coalesce(sum(flops), 0) from ops
         where run = ? and device between ? and ? group by op"""
     with side.database.refusing():
         values = [side.run, side.devices[0], side.devices[-1]]

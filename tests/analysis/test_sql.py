@@ -20,6 +20,7 @@ from opledger.storage import chain, layout
 from opledger.storage.hashing import hash_path
 from opledger.storage.identity import spell_key
 from opledger.storage.kernels import Kernel
+from opledger.storage.medium import UnreachableError
 from opledger.storage.records import public_key
 from opledger.storage.rows import Load
 from opledger.storage.store import Store
@@ -244,6 +245,15 @@ def test_an_audited_segment_with_wild_indices_is_a_finding_and_no_crash(folder, 
     for query in ("select op from ops", "select seq from ops where op = 'sim.op'"):
         result = sql("ledger", query, "--json")
         assert (result.status, result.json, "[malformed]" in result.err) == (1, [], True)
+
+
+def test_an_outage_is_no_damage(ledger, monkeypatch):
+    def unreachable(*args):
+        raise UnreachableError("The store does not answer.")
+
+    monkeypatch.setattr(chain.Chain, "data", unreachable)
+    result = sql(ledger, "select count(*) from ops")
+    assert (result.status, result.out, result.err) == (2, "", "Error: The store does not answer.\n")
 
 
 def test_one_run_has_the_figures_that_were_declared_in_another(folder):
