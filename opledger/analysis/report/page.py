@@ -7,7 +7,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from opledger import words
-from opledger.analysis.report import charts, limits, units, verdict
+from opledger.analysis.report import charts, coverage, limits, units, verdict
 from opledger.analysis.report.breakdown import breakdown
 from opledger.analysis.report.contents import Contents
 from opledger.analysis.report.lateness import NOISE, SHARE
@@ -48,6 +48,7 @@ def render(contents: Contents) -> str:
     environment.globals |= {
         "ledger": contents,
         "charts": charts,
+        "coverage": coverage,
         "limits": limits,
         "verdict": verdict,
         "band_of": band_of,

@@ -1,11 +1,10 @@
 """The verdict in plain words: what was checked, on whose word, and what was not."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from opledger.analysis.report.units import data
 from opledger.audit import Report, RunState
 from opledger.audit.policy import is_violation
 from opledger.findings import Finding
@@ -22,9 +21,6 @@ _UNSOUND = {
     RunState.UNTRUSTED: "is signed by a key that was not trusted, so anyone could have written it",
     RunState.INCOMPLETE: "is incomplete: it is still running, it died, or its end was cut off",
 }
-_SPOT_CHECKS = ("checkable_flops", "spot_checks", "fewest_spot_checks", "recomputed")
-"""These figures have a sentence of their own."""
-_FIGURES = {"kernels": "Compiled kernels, by digest"}
 
 
 @dataclass(frozen=True)
@@ -101,17 +97,6 @@ def _subject(runs: Sequence[str], report: Report) -> str:
     if len(runs) > 1:
         return f"Each of {len(runs):,} runs"
     return "The run" if len(report.runs) == 1 else f"Run {runs[0]}"
-
-
-def figures(checks: Mapping[str, int]) -> dict[str, str]:
-    """How much the other checks covered, by label."""
-    return {
-        _FIGURES.get(key, key.replace("_", " ").capitalize()): (
-            data(value) if "bytes" in key else f"{value:,}"
-        )
-        for key, value in checks.items()
-        if key not in _SPOT_CHECKS
-    }
 
 
 def finding_kinds(findings: Iterable[Finding]) -> list[Kind]:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from opledger.analysis.report.breakdown import breakdown, by_phase
+from opledger.analysis.report.coverage import figures
 from opledger.analysis.report.family import LANES, ROWS, family_tree
 from opledger.analysis.report.lateness import lateness
 from opledger.analysis.report.tally import SLOTS, DeviceTally
@@ -218,6 +219,21 @@ def test_a_family_too_large_to_draw_says_what_is_left_out():
     family = family_tree([*roots, saved("soup", 1, {}, [c.name for c in roots], 999)])
     assert (len(family.rows), family.left_out, family.lanes) == (ROWS, 51, LANES)
     assert len(family.rows[-1].loaded) == len(roots)
+
+
+def test_every_figure_of_a_check_is_shown_under_its_check():
+    checks = {
+        "tcp_bytes_sent": 2500,
+        "calls": 1200,
+        "new_kind": 0,
+        "snapshots": 3,
+        "spot_checks": 9,
+    }
+    assert figures(checks) == {
+        "Snapshots": {"Snapshots of parameters and optimizer state": "3"},
+        "Traffic": {"Calls that moved data": "1,200", "Counted as sent over TCP": "2.5 kB"},
+        "Other": {"New kind": "0"},
+    }
 
 
 def test_rounding_never_reads_as_none_or_all():

@@ -135,6 +135,7 @@ def test_a_rank_at_fault_is_named_in_the_verdict(report):
     assert "nothing shows that the devices computed the right numbers" in says(page, ".checks")
 
 
+@pytest.mark.slow
 def test_a_restart_counts_what_was_spent_and_absent_devices_prove_nothing(report):
     earlier = {layout.new_run(): 5000}
     sim = Simulator("ledger", 2, policy=Policy(max_run_flops=10_000), earlier=earlier)
@@ -161,6 +162,7 @@ def test_spot_checks_are_the_devices_word_unless_their_samples_are_given(report)
     assert "outcomes are attested" not in text
 
 
+@pytest.mark.slow
 def test_only_the_latest_runs_have_charts_and_the_page_says_so(report):
     runs = [seal("ledger", [[]]) for _ in range(7)]
     page = report(status=1)
@@ -209,6 +211,7 @@ def test_the_family_has_parents_unknown_ancestry_and_robustness_beside_its_model
     assert "not verified 2 of 3 inputs" in says(page, ".robust")
 
 
+@pytest.mark.slow
 def test_an_attestation_keeps_what_was_proven_apart_from_what_was_said(report, show):
     with local(workers=1) as endpoints:
         attest_devices(endpoints)
@@ -309,6 +312,7 @@ def test_all_text_can_be_read_in_light_in_dark_and_on_paper(report):
     assert 2 <= len(re.findall(rb"/Type /Page\b", page.pdf(format="A4"))) <= 4
 
 
+@pytest.mark.slow
 def test_thousands_of_gaps_are_counted_folded_and_unfolded_for_print(report):
     sim = Simulator("ledger", 1)
     for number in range(2000):
