@@ -1,0 +1,1 @@
+"""Block-sparse tensors, whose structure is worked out once and whose arithmetic runs many times."""
