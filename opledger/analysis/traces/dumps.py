@@ -67,7 +67,6 @@ class _Config(Struct):
 
 
 class _Status(Struct):
-    last_enqueued_collective: int
     last_completed_collective: int
 
 
@@ -109,9 +108,11 @@ def read_dump(path: Path, rows: Rows) -> Dump:
             dump.cut = True
         else:
             _take(dump, *loaded)
-    except (ValueError, msgspec.DecodeError) as error:
-        message = f"{path} is not a Flight Recorder dump of PyTorch 2.4 or later: {error}."
-        raise (error if isinstance(error, UsageError) else UsageError(message)) from None
+    except UsageError:
+        raise
+    except ValueError as error:
+        message = f"{path} is not a Flight Recorder dump that opledger can read: {error}."
+        raise UsageError(message) from error
     rows.settle(at_end=True)
     return dump
 
@@ -133,20 +134,19 @@ def _load(path: Path) -> tuple[_Dump, list[_Entry]] | None:
             f"{path} is a pickle that asks for {error}. A dump holds only plain data, so it was "
             "refused, and nothing in it has run."
         ) from error
-    except (ValueError, msgspec.DecodeError, RecursionError):
+    except (ValueError, RecursionError):
         return None
     found = msgspec.convert(plain, _Dump, strict=False, str_keys=True)
-    entries, room = (
-        [],
-        len(data) - sum(len(config.ranks) for config in found.pg_config.values()) // 8,
-    )
+    # A pickle can name one large part many times, which PyTorch does only with strings.
+    room = len(data) - sum(map(len, (config.ranks for config in found.pg_config.values()))) // 100
+    entries = []
     for each in found.entries:
         entries.append(entry := msgspec.convert(each, _Entry))
-        # A pickle can name one large list many times.
-        room -= 8 + len(entry.input_sizes) + len(entry.output_sizes)
-        room -= len(entry.input_dtypes) + len(entry.output_dtypes)
-        if room < 0:
-            raise ValueError("it repeats its own parts")
+        lists = entry.input_sizes, entry.output_sizes, entry.input_dtypes, entry.output_dtypes
+        if (room := room - 8 - sum(map(len, lists))) < 0:
+            break
+    if room < 0:
+        raise ValueError("it repeats its own parts")
     return found, entries
 
 

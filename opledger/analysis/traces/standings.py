@@ -20,7 +20,7 @@ def line_up(
     if not any(dump.tallies for dump in dumps.values()):
         raise UsageError(
             "No dump lists any call: they are cut off or empty. PyTorch keeps calls only if "
-            "TORCH_FR_BUFFER_SIZE, or TORCH_NCCL_TRACE_BUFFER_SIZE before 2.8, is above 0."
+            "TORCH_FR_BUFFER_SIZE (formerly TORCH_NCCL_TRACE_BUFFER_SIZE) is above 0."
         )
     whole = {rank: dump for rank, dump in dumps.items() if not dump.cut}
     partners = _partners(whole, world)

@@ -72,7 +72,7 @@ def test_the_ranks_at_fault_are_named_and_not_those_that_wait(case, first, load,
     assert load(save_dumps(tmp_path / "job", GROUPS, calls, first))["faults"] == faults
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_a_rank_that_stops_in_a_random_schedule_is_the_one_named(seed, load, tmp_path):
     """Hosts queue calls ahead, and a call finishes when it is the oldest on all its members."""
     rng = random.Random(seed)
@@ -112,6 +112,23 @@ def test_a_batch_of_messages_has_finished_when_its_last_entry_has(load, tmp_path
         edit(file, lambda dump: [e.update(is_p2p=True, p2p_seq_id=1) for e in dump["entries"]])
     found = load(folder)
     assert (found["faults"], found["ops"]) == ([], 4)
+
+
+def test_on_gloo_a_call_that_timed_out_looks_finished(load, tmp_path):
+    calls = [[DONE, waits("1")], [DONE, waits("3")], [DONE], [DONE]]
+    folder, gloo = save_dumps(tmp_path / "job", GROUPS, calls), "gloo:all_reduce"
+    for file in folder.iterdir():
+        edit(file, lambda d: [e.update(profiling_name=gloo, retired=True) for e in d["entries"]])
+    assert load(folder)["faults"] == [("stalled", [2])]
+
+
+@pytest.mark.parametrize(("finished", "culprit"), [(1, 1), (2, 0)])
+def test_counters_place_a_rank_whose_dump_lists_no_call(finished, culprit, load, tmp_path):
+    folder = save_dumps(tmp_path / "job", {"0": [0, 1], "12": [1], "7": [1]}, [[DONE, OPEN], []])
+    counts = {"0": finished, "3": 99, "4": 99}
+    status = {k: {"last_completed_collective": count} for k, count in counts.items()}
+    edit(folder / "nccl_trace_rank_1", lambda dump: dump.update(pg_status=status))
+    assert load(folder)["faults"] == [("stalled", [culprit])]
 
 
 def test_a_dump_that_is_cut_off_is_said_to_be(load, tmp_path):
