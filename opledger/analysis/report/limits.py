@@ -59,6 +59,12 @@ def limits_of(
 
 def marks_of(checkpoints: Sequence[Checkpoint], executed: int) -> Marks:
     """With much inherited, the marks only show how far the run itself had come."""
+    # A false verdict may state anything, which no axis could hold.
+    checkpoints = [
+        c
+        for c in checkpoints
+        if all(0 <= n < 10**39 for n in (c.time, c.flops, c.ceiling, *c.executed.values()))
+    ]
     if any(c.ceiling > REACH * executed for c in checkpoints):
         figures = {"Checkpoint saved": [c.executed.get(c.run, 0) for c in checkpoints]}
     else:

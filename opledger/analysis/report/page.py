@@ -40,8 +40,8 @@ def render(contents: Contents) -> str:
         lstrip_blocks=True,
     )
     filters = (
-        *(words.flops, words.plural, words.figure, words.size, words.rate, spell_key, name_ranks),
-        *(units.short, units.data, units.percent, units.duration, units.moment),
+        *(words.plural, words.figure, words.size, words.rate, spell_key, name_ranks),
+        *(units.short, units.data, units.percent, units.width, units.duration, units.moment),
     )
     environment.filters |= {function.__name__: function for function in filters}
     environment.filters["number"] = "{:,}".format

@@ -60,7 +60,7 @@ def traffic(devices: Sequence[DeviceTally]) -> Traffic:
         for call, count in device.calls.items():
             result.calls[call.kind] += count
             ranks, in_band = group(call.stream)
-            size = TensorSpec(call.dtype, (max(call.elements, 0),)).bytes
+            size = TensorSpec(call.dtype, (call.elements,)).bytes
             if _is_unsized(call) or not len(ranks):
                 result.unsized.add(call.kind)
             elif not call.gives or len(ranks) == 1:
@@ -68,7 +68,7 @@ def traffic(devices: Sequence[DeviceTally]) -> Traffic:
             elif call.sends or call.kind in _TO_ROOT:
                 pairs = zip(ranks.tolist(), call.sends, strict=False)
                 for peer, own in pairs if call.sends else [(call.root or 0, size)]:
-                    if peer != rank and 0 <= peer < len(devices) and own > 0:
+                    if peer != rank and 0 <= peer < len(devices):
                         row[peer // band] += float(own * count)
                         result.sent[call.kind] += own * count
             else:
@@ -80,7 +80,9 @@ def traffic(devices: Sequence[DeviceTally]) -> Traffic:
 
 
 def _is_unsized(call: Call) -> bool:
-    """An imported call may lack its partners, its root or its sizes."""
+    """An imported call may lack its partners, its root or its sizes, and a false one be absurd."""
+    if not all(0 <= size < 1 << 63 for size in (call.elements, *call.sends)):
+        return True
     if call.kind == "all_to_all" and not call.sends:
         return True
     return ":alone@" in call.stream or (call.kind in _ROOTED and call.root is None)

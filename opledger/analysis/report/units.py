@@ -1,5 +1,7 @@
 """Figures at a glance. The page has the exact ones in its tables and tooltips."""
 
+from decimal import Decimal
+
 from opledger.analysis.lineage import utc
 from opledger.words import figure
 
@@ -14,9 +16,9 @@ _TIMES = {
 
 def short(value: float) -> str:
     """Three digits and a power of ten, such as 2.15e10."""
-    if value < 1e6:
+    if abs(value) < 1e6:
         return f"{value:,.0f}"
-    digits, _, power = f"{value:.2e}".partition("e")
+    digits, _, power = f"{Decimal(value):.2e}".partition("e")
     return f"{float(digits):g}e{int(power)}"
 
 
@@ -26,6 +28,11 @@ def data(size: float) -> str:
             return f"{size:.3g} {unit}"
         size /= 1000
     return f"{size:,.0f} EB"
+
+
+def width(part: int, whole: int) -> str:
+    """Of a bar, in CSS."""
+    return f"{100 * min(max(part, 0), whole) / whole if whole > 0 else 0:.2f}%"
 
 
 def percent(part: float, whole: float) -> str:

@@ -28,7 +28,7 @@ from opledger.storage import layout
 from opledger.storage.identity import spell_key, trusted_keys
 from opledger.storage.imported import CAVEAT, Format, Imported, Source
 from opledger.storage.policy import Policy
-from opledger.storage.records import Purpose, pack, public_key
+from opledger.storage.records import Purpose, pack, public_key, sign
 from opledger.storage.robustness import Outcome, Robustness
 from opledger.storage.rows import Call, File, Note
 from opledger.storage.store import Store
@@ -110,6 +110,21 @@ def test_a_run_that_cannot_be_read_still_gets_a_page(folder, lost):
     result = opledger("report")
     assert (result.status, result.out[:13]) == (1, "Not verified:")
     assert "malformed" in Path("report.html").read_text()
+
+
+@pytest.mark.parametrize("absurd", [10**400, -(10**400)], ids=["huge", "negative"])
+def test_absurd_figures_under_a_valid_signature_still_get_a_page(folder, absurd):
+    sim = Simulator("ledger", 2, policy=Policy(max_checkpoint_flops=10**6))
+    sim.save([sim.train(1)[0]])
+    verdict = sim.close()
+    (saved,) = verdict.conclusion.checkpoints
+    spans = {f"{sim.run}/tensor_math": ((0, absurd),)}
+    saved = replace(saved, time=absurd, spans=spans, executed={sim.run: absurd}, unclaimed=absurd)
+    false = replace(verdict, conclusion=replace(verdict.conclusion, checkpoints=(saved,)))
+    Path("ledger", layout.verdict(sim.run, 1)).write_bytes(sign(false, sim.coordinator._key))
+    seal("ledger", [steps([10], [all_reduce(range(2), elements=absurd)])] * 2)
+    assert opledger("report").status == 1
+    assert "<h1>Not verified" in Path("report.html").read_text()
 
 
 def test_a_live_run_says_what_no_audit_has_covered(report):
