@@ -18,6 +18,7 @@ from opledger.graph import TensorSpec
 from opledger.recorder.journal import Journal
 from opledger.recorder.memory import Foreign
 from opledger.recorder.patches import Patches
+from opledger.recorder.readback import Readbacks
 from opledger.storage.hashing import hash_file, path_of
 from opledger.storage.rows import SAVE, File, Load, Rename, Save, Written, text
 
@@ -68,6 +69,7 @@ class Files:
         self._nameless: deque[File] = deque(maxlen=_RECENT)
         self._opened: deque[str] = deque(maxlen=_RECENT)
         self._watching = False
+        self.readbacks = Readbacks(self._name)
         for owner, name in ((os, "rename"), (os, "replace"), (shutil, "move")):
             patches.wrap(owner, name, self._move)
         patches.callback(self._find_nameless)
@@ -141,6 +143,8 @@ class Files:
 
     def _log(self, path: str | None, save: Save, blocks: Sequence[int]) -> None:
         self._find_nameless()
+        if self.readbacks.witness:  # First, so that the save's audit has what this finds.
+            self.readbacks.witness.saved()
         if Foreign in map(type, blocks):
             blocks = [*blocks, self._journal.unknown_weights()]
         name = None if path is None else self._remember(path)

@@ -9,11 +9,12 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from opledger.errors import UsageError
-from opledger.graph import Argument, Category, Count, Form
+from opledger.graph import Argument, Category, Count, Form, count
 from opledger.recorder.arrays import spec_of
 from opledger.recorder.declared import log_declared
 from opledger.recorder.files import Folder
 from opledger.recorder.recording import Recording
+from opledger.recorder.watch import excuse
 from opledger.storage.hashing import hash_path, hash_tree
 from opledger.storage.rows import AUDIT, Phase
 
@@ -48,6 +49,9 @@ def declare(
     if recording := Recording.active:
         scope = recording.journal.scope(module, phase) + (phase is Phase.BACKWARD)
         log_declared(recording.journal, recording.memory, form, given, written, scope, counted)
+        excuse(recording.memory, written)
+        if (counted or count(form)).category is Category.TENSOR_MATH:
+            recording.kernels.math_declared()
 
 
 def checkpoint(path: str | os.PathLike[str], arrays: Any) -> None:
@@ -71,6 +75,7 @@ def load(path: str | os.PathLike[str], arrays: Any) -> None:
         source = recording.journal.join(files)
         for array in loaded:
             recording.memory.produce(array, recording.files.unpacked(source, spec_of(array)))
+        excuse(recording.memory, loaded)
 
 
 def request_audit() -> None:

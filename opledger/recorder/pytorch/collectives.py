@@ -1,8 +1,8 @@
 """Logging communication. A call is logged before it is made, since it may never return."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple, Protocol
 from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
@@ -17,68 +17,10 @@ from opledger.recorder.pytorch.higher_order import log_whole
 from opledger.recorder.pytorch.ops import Handler, Target
 from opledger.recorder.pytorch.roles import Roles
 from opledger.recorder.pytorch.tensors import dtype_name, outline, tensors_in
-from opledger.storage.rows import Call, Note
+from opledger.storage.collectives import COLLECTIVES, Collective, gives, takes
+from opledger.storage.rows import BLOCKS_PER_OP, Call, Note
 from opledger.storage.streams import group_stream, pair_stream
 
-
-@dataclass(frozen=True)
-class Collective:
-    """The arguments that an op reads and writes. With no `writes`, it returns new tensors."""
-
-    kind: str
-    reads: str | None
-    writes: str | None
-
-
-def _table(namespace: str, **ops: tuple[str, str | None, str | None]) -> dict[str, Collective]:
-    return {f"{namespace}.{name}": Collective(*entry) for name, entry in ops.items()}
-
-
-COLLECTIVES = {
-    **_table(
-        "c10d",
-        allreduce_=("all_reduce", "tensors", "tensors"),
-        allreduce_coalesced_=("all_reduce", "tensors", "tensors"),
-        allgather_=("all_gather", "input_tensors", "output_tensors"),
-        _allgather_base_=("all_gather", "input_tensor", "output_tensor"),
-        allgather_coalesced_=("all_gather", "input_list", "output_lists"),
-        allgather_into_tensor_coalesced_=("all_gather", "inputs", "outputs"),
-        reduce_scatter_=("reduce_scatter", "input_tensors", "output_tensors"),
-        _reduce_scatter_base_=("reduce_scatter", "input_tensor", "output_tensor"),
-        reduce_scatter_tensor_coalesced_=("reduce_scatter", "inputs", "outputs"),
-        alltoall_=("all_to_all", "input_tensors", "output_tensors"),
-        alltoall_base_=("all_to_all", "input", "output"),
-        broadcast_=("broadcast", "tensors", "tensors"),
-        reduce_=("reduce", "tensors", "tensors"),
-        gather_=("gather", "input_tensors", "output_tensors"),
-        scatter_=("scatter", "input_tensors", "output_tensors"),
-        barrier=("barrier", None, None),
-        monitored_barrier_=("barrier", None, None),
-        send=("send", "tensors", None),
-        recv_=("receive", None, "tensors"),
-    ),
-    **_table(
-        "_c10d_functional",
-        all_reduce=("all_reduce", "input", None),
-        all_reduce_=("all_reduce", "input", "input"),
-        all_reduce_coalesced=("all_reduce", "inputs", None),
-        all_reduce_coalesced_=("all_reduce", "inputs", "inputs"),
-        all_gather_into_tensor=("all_gather", "input", None),
-        all_gather_into_tensor_out=("all_gather", "input", "out"),
-        all_gather_into_tensor_coalesced=("all_gather", "inputs", None),
-        reduce_scatter_tensor=("reduce_scatter", "input", None),
-        reduce_scatter_tensor_out=("reduce_scatter", "input", "out"),
-        reduce_scatter_tensor_coalesced=("reduce_scatter", "inputs", None),
-        all_to_all_single=("all_to_all", "input", None),
-        broadcast=("broadcast", "input", None),
-        broadcast_=("broadcast", "input", "input"),
-        isend=("send", "tensor", None),
-        irecv=("receive", None, "tensor"),
-    ),
-    **_table("_dtensor", shard_dim_alltoall=("shard_all_to_all", "input", None)),
-}
-
-_FROM_ROOT, _TO_ROOT = ("broadcast", "scatter"), ("reduce", "gather")
 _NO_RESULT = ("barrier", "send")
 _REDUCE_OPS = {op.value: name.lower() for name, op in dist.ReduceOp.RedOpType.__members__.items()}
 _resolve_process_group = require(dist.distributed_c10d, "_resolve_process_group")
@@ -96,6 +38,27 @@ class Group(NamedTuple):
     def is_inside(self, journal: Journal) -> bool:
         """Whether the members are devices of this run, with the numbers that the run gave them."""
         return self.own == journal.rank and self.last < journal.devices
+
+
+class Logged(NamedTuple):
+    """A call's row, and the `blocks` of the tensors that its op will return."""
+
+    op: str
+    seq: int
+    call: Call | Note
+    group: Group
+    named: dict[str, Any]
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    blocks: range
+
+
+class Observer(Protocol):
+    def logging(self) -> AbstractContextManager[None]: ...
+    def begin(self, logged: Logged) -> Callable[[Any, list[Tensor]], None]:
+        """A call is about to be made. Gives what takes its op's result, and its new tensors."""
+
+    def waited(self, work: Any) -> None: ...
 
 
 _groups: WeakKeyDictionary[Any, Group] = WeakKeyDictionary()
@@ -131,6 +94,7 @@ class Collectives:
         self._memory = target.memory
         self._undelivered: dict[int, None] = {}
         self._from_anyone: dict[Any, Callable[[int], object]] = {}
+        self.observer: Observer | None = None
 
     def hook(self, patches: Patches) -> None:
         patches.wrap(dist.Work, "wait", self._wait)
@@ -142,29 +106,42 @@ class Collectives:
                 return run(*args, **kwargs)
             if roles.op == "c10d.recv_any_source_":
                 work = run(*args, **kwargs)
-                self._from_anyone[dist.Work.unbox(work)] = lambda source: self._log(
-                    roles.op, COLLECTIVES["c10d.recv_"], named | {"src": source}
+                self._from_anyone[dist.Work.unbox(work)] = lambda source: self._call(
+                    roles.op, [(COLLECTIVES["c10d.recv_"], named | {"src": source})], lambda: None
                 )
                 return work
             calls = _calls(roles.op, named)
-            blocks = [
-                block for entry, given in calls for block in self._log(roles.op, entry, given)
-            ]
-            result = run(*args, **kwargs)
+            result = self._call(roles.op, calls, lambda: run(*args, **kwargs))
             if not calls:
                 self._journal.note("unrecorded", f"The communication of {roles.op}")
                 log_whole(self._target, roles.op, named, tensors_in(result))
-            for tensor, block in zip(tensors_in(result), blocks, strict=False):
-                self._memory.produce(tensor, block)
             return result
 
         return handle
+
+    def _call(
+        self, op: str, calls: list[tuple[Collective, dict[str, Any]]], run: Callable[[], Any]
+    ) -> Any:
+        observer = self.observer
+        with observer.logging() if observer else nullcontext():
+            rows = [self._log(op, entry, given) for entry, given in calls]
+        endings = [observer.begin(row) for row in rows] if observer else []
+        result = run()
+        blocks = [block for row in rows for block in row.blocks]
+        made = tensors_in(result)[: len(blocks)]
+        for tensor, block in zip(made, blocks, strict=False):
+            self._memory.produce(tensor, block)
+        for end in endings:
+            end(result, made)
+        return result
 
     def _wait(self, wait: Callable[..., Any], work: Any, *args: Any, **kwargs: Any) -> Any:
         """A receive from any source is logged once its source is known."""
         result = wait(work, *args, **kwargs)
         if self._from_anyone and (log := self._from_anyone.pop(work, None)):
             log(work._source_rank())
+        if self.observer and result is not False:
+            self.observer.waited(work)
         return result
 
     def delivers(self, destination: Tensor, source: Any) -> bool:
@@ -182,13 +159,14 @@ class Collectives:
         if len(self._undelivered) > 4096:
             del self._undelivered[next(iter(self._undelivered))]
 
-    def _log(self, op: str, entry: Collective, named: dict[str, Any]) -> Sequence[int]:
-        """Log a call and write its outputs. Gives the blocks of the tensors that it will return."""
+    def _log(self, op: str, entry: Collective, named: dict[str, Any]) -> Logged:
+        """Log a call and write its outputs."""
         journal, memory = self._journal, self._memory
         inputs = tensors_in(named.get(entry.reads or ""))
         outputs = tensors_in(named.get(entry.writes or ""))
         returned = len(inputs) if entry.writes is None and entry.kind not in _NO_RESULT else 0
-        call = self._describe(entry.kind, named, inputs, outputs)
+        group = group_of(named.get("process_group", named.get("group_name")))
+        call = self._describe(entry.kind, group, named, inputs, outputs)
         if entry.kind == "broadcast" and isinstance(call, Call):
             # The root's tensor stays as it is, and the others' old values are gone.
             inputs, outputs = (inputs, []) if call.gives else ([], outputs)
@@ -204,12 +182,17 @@ class Collectives:
             memory.write(tensor, block)
             if entry.kind == "reduce_scatter":
                 self._expect_delivery(block)
-        return range(first, first + returned)
+        blocks = range(first, first + returned)
+        return Logged(op, first // BLOCKS_PER_OP, call, group, named, inputs, outputs, blocks)
 
     def _describe(
-        self, kind: str, named: dict[str, Any], inputs: list[Tensor], outputs: list[Tensor]
+        self,
+        kind: str,
+        group: Group,
+        named: dict[str, Any],
+        inputs: list[Tensor],
+        outputs: list[Tensor],
     ) -> Call | Note:
-        group = group_of(named.get("process_group", named.get("group_name")))
         peer = next((named[n] for n in ("root_rank", "src", "dst") if n in named), None)
         if not group.is_inside(self._journal) or (
             peer is not None and not 0 <= peer < len(group.ranks)
@@ -243,8 +226,8 @@ class Collectives:
             elements,
             root=peer,
             reduce=reduce.lower() if isinstance(reduce, str) else _REDUCE_OPS[reduce.op()],
-            gives=kind not in _FROM_ROOT or peer == me,
-            takes=peer != me if kind in _FROM_ROOT else kind not in _TO_ROOT or peer == me,
+            gives=gives(kind, peer == me),
+            takes=takes(kind, peer == me),
         )
 
 

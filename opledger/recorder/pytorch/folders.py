@@ -18,6 +18,7 @@ from opledger.recorder.patches import Patches, require
 from opledger.recorder.pytorch.collectives import group_of
 from opledger.recorder.pytorch.mode import Mode
 from opledger.recorder.pytorch.serialization import Serialization
+from opledger.recorder.readback import Claims, archives
 from opledger.storage.hashing import Tee, hash_file
 
 FOLDER_SAVES = (
@@ -119,9 +120,12 @@ class _Folders:
 
         @contextmanager
         def create_and_hash(path: Any, mode: str) -> Iterator[Tee]:
-            with create(path, mode) as stream:
+            readbacks, name = self._files.readbacks, os.fsdecode(path)
+            claims: Claims = []
+            with create(path, mode) as stream, readbacks.gathering(claims):
                 yield (tee := Tee(stream, hide_descriptor=False))
-            folder.files[os.fsdecode(path)] = tee.written()
+            folder.files[name] = tee.written()
+            readbacks.compare("save", name, claims, name, archives)
 
         with self._files.into(folder):
             return write(**given | {"create_stream": create_and_hash})
@@ -134,6 +138,9 @@ class _Folders:
                 stream = stack.enter_context(create(path, mode))
                 file = self._files.loaded(os.fsdecode(path), hash_file(stream))
                 stack.enter_context(self._serialization.loading_from(file))
+                stack.enter_context(
+                    self._files.readbacks.loading(os.fsdecode(path), stream, archives)
+                )
                 yield stream
 
         with Patches() as patches:

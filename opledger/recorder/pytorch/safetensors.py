@@ -1,10 +1,14 @@
 """Saves and loads in the safetensors format, whose library reads and writes memory directly."""
 
 import functools
+import io
+import math
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Callable
+from contextlib import ExitStack
 from types import ModuleType
 from typing import Any
 
@@ -13,6 +17,7 @@ from opledger.recorder.files import Files
 from opledger.recorder.patches import Patches, require
 from opledger.recorder.pytorch.mode import Mode, keep_from_dynamo
 from opledger.recorder.pytorch.tensors import tensors_in
+from opledger.recorder.readback import Claims, safetensors
 from opledger.storage.hashing import hash_bytes, hash_path
 
 
@@ -20,11 +25,20 @@ class _Thread(threading.local):
     """What passes between two of the library's functions that it calls one after the other."""
 
     flattened: tuple[int, ...] = ()
+    claims: Claims | None = None
     file: int = 0
+    data: bytes = b""
 
 
 def hook(mode: Mode, files: Files, patches: Patches) -> None:
-    memory, thread = mode.target.memory, _Thread()
+    memory, readbacks, thread = mode.target.memory, files.readbacks, _Thread()
+
+    def claimed(tensors: Any, claim: Callable[[Any], None] = readbacks.claim) -> Claims:
+        claims: Claims = []
+        with readbacks.gathering(claims):
+            for tensor in tensors:
+                claim(tensor)
+        return claims
 
     def unpack(file: int, read: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result = mode.without(read, *args, **kwargs)
@@ -35,23 +49,34 @@ def hook(mode: Mode, files: Files, patches: Patches) -> None:
     def flatten(original: Callable[..., Any], tensors: Any, *args: Any) -> Any:
         result = original(tensors, *args)
         thread.flattened = tuple(memory.read(tensors_in(tensors)))
+        thread.claims = claimed(tensors_in(tensors), readbacks.saving)
         return result
 
     def to_file(
         original: Callable[..., Any], flat: Any, path: Any, *args: Any, **kwargs: Any
     ) -> Any:
         result = original(flat, path, *args, **kwargs)
+        claims, thread.claims = thread.claims or [], None
+        readbacks.compare("save", os.fsdecode(path), claims, path, safetensors)
         files.saved(os.fsdecode(path), hash_path(path), thread.flattened)
         return result
 
     def to_bytes(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         data = original(*args, **kwargs)
+        claims, thread.claims = thread.claims or [], None
+        readbacks.compare("save", None, claims, io.BytesIO(data), safetensors)
         files.saved(None, hash_bytes(data), thread.flattened)
         return data
 
     def from_bytes(original: Callable[..., Any], data: bytes) -> Any:
-        thread.file = files.loaded(None, hash_bytes(data))
+        thread.file, thread.data = files.loaded(None, hash_bytes(data)), data
         return original(data)
+
+    def to_tensors(*call: Any) -> Any:
+        data, thread.data, result = thread.data, b"", unpack(thread.file, *call)
+        claims = claimed(tensors_in(result))
+        readbacks.compare("load", None, claims, io.BytesIO(data), safetensors)
+        return result
 
     def hook_torch(module: ModuleType) -> None:
         patches.wrap(
@@ -60,7 +85,7 @@ def hook(mode: Mode, files: Files, patches: Patches) -> None:
         patches.wrap(module, "serialize_file", to_file)
         patches.wrap(module, "serialize", to_bytes)
         patches.wrap(module, "deserialize", from_bytes)
-        patches.wrap(module, "_view2torch", lambda *call: unpack(thread.file, *call))
+        patches.wrap(module, "_view2torch", to_tensors)
 
     def hook_open(module: ModuleType) -> None:
         original = require(module, "safe_open")
@@ -71,10 +96,21 @@ def hook(mode: Mode, files: Files, patches: Patches) -> None:
                 # Opening a file to read its header is no load.
                 load = functools.cache(lambda: files.loaded(os.fsdecode(filename), hash_path(path)))
 
-                def read(*call: Any, **options: Any) -> Any:
+                stack = ExitStack()
+                contents = stack.enter_context(readbacks.opened(path, safetensors))
+
+                def read(elements: int | None, *call: Any, **options: Any) -> Any:
                     with lock:
                         file = load()
-                    return unpack(file, *call, **options)
+                    result = unpack(file, *call, **options)
+                    claims = claimed(
+                        t if elements in (None, t.numel()) else None for t in tensors_in(result)
+                    )
+                    with lock:
+                        readbacks.judge("load", os.fsdecode(filename), claims, contents)
+                    return result
+
+                weakref.finalize(read, stack.close)
 
                 keep_from_dynamo(read)
                 super().__init__(original(filename, *args, **kwargs), read)
@@ -97,7 +133,7 @@ def _rebind(old: object, new: object) -> None:
 
 
 class _Reader:
-    """An open file, or a slice of one of its tensors."""
+    """An open file, or a slice of one of its tensors. `read` is told how large that is whole."""
 
     def __init__(self, inner: Any, read: Callable[..., Any]) -> None:
         self._inner = inner
@@ -107,10 +143,12 @@ class _Reader:
         method = getattr(self._inner, name)
         if name == "get_slice":
             return lambda *args, **kwargs: _Reader(method(*args, **kwargs), self._read)
-        return functools.partial(self._read, method) if name.startswith("get_tensor") else method
+        return (
+            functools.partial(self._read, None, method) if name.startswith("get_tensor") else method
+        )
 
     def __getitem__(self, index: Any) -> Any:
-        return self._read(self._inner.__getitem__, index)
+        return self._read(math.prod(self._inner.get_shape()), self._inner.__getitem__, index)
 
     def __enter__(self) -> "_Reader":
         self._inner.__enter__()

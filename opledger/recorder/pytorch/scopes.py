@@ -7,6 +7,7 @@ and `torch.compile` would trace into them.
 import os
 import sys
 import weakref
+from collections.abc import Callable
 from types import FrameType
 from typing import NamedTuple
 
@@ -19,8 +20,9 @@ from opledger.recorder.patches import require
 from opledger.storage.rows import Phase
 
 _MODULE_CALL = require(Module, "_call_impl").__code__
+OPTIMIZER_STEP = require(Optimizer, "profile_hook_step")(lambda: None).__code__
 _OPTIMIZING = {
-    id(require(Optimizer, "profile_hook_step")(lambda: None).__code__),
+    id(OPTIMIZER_STEP),
     # Knowing the functions that a step calls shortens the search, for a third of all ops.
     *(
         id(function.__code__)
@@ -62,6 +64,8 @@ class Scopes:
         self._other = journal.outside
         self._by_node = [self._nowhere.backward] * _NODES
         self._nodes = _next_node()
+        self.on_module: Callable[[Module, str], None] = lambda module, name: None
+        """Is told of each module, and its name, when it or one that holds it is first called."""
 
     def current(self, needs_grad: bool, compiled: bool = False) -> int:
         """The scope of the op being run, plus 1 if the op is part of training."""
@@ -123,5 +127,6 @@ class Scopes:
                     if id(inner) not in self._places:
                         weakref.finalize(inner, self._places.pop, id(inner), None)
                     self._places[id(inner)] = self._place(name)
+                    self.on_module(inner, name)
             place = self._places[id(module)]
         return place

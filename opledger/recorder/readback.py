@@ -1,0 +1,236 @@
+"""Holding the tensors of a save or a load against the bytes of its file.
+
+A file is known by its hash, so this carries "a load gave what was saved" from one run to another
+with no key in common.
+"""
+
+import io
+import json
+import os
+import struct
+import threading
+import zipfile
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import IO, Any, Literal, NamedTuple, Protocol, TypeAlias
+
+from xxhash import xxh3_64
+
+from opledger.storage.digests import Readback
+
+_CHUNK = 1 << 18
+_ZIP_HEADER = struct.Struct("<26xHH")
+_ZIP_END = b"PK\x05\x06"
+_LOCAL_FILES = (io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO)
+
+Kind: TypeAlias = Literal["save", "load"]
+Ranges: TypeAlias = Iterator[tuple[int, int]]
+Layout: TypeAlias = Callable[[IO[bytes], int, int], Ranges]
+"""Gives the offset and size of each tensor between two offsets, or raises one of `_UNREADABLE`."""
+
+_UNREADABLE = (OSError, ValueError, KeyError, TypeError, struct.error, zipfile.BadZipFile)
+
+
+class Claim(NamedTuple):
+    """A tensor in memory. It is steady if no op has written it since its bytes were hashed."""
+
+    size: int
+    hash: int
+    is_steady: Callable[[], bool]
+
+
+Claims: TypeAlias = list[Claim | None]
+"""None stands for a tensor that could not be read."""
+
+
+class Witness(Protocol):
+    def claim(self, array: Any) -> Claim | None: ...
+    def saving(self, array: Any) -> None: ...
+    def saved(self) -> None: ...
+    def log(self, detail: Readback) -> None: ...
+
+
+class _Thread(threading.local):
+    claims: Claims | None = None
+
+
+class Readbacks:
+    """Does nothing until it has a witness."""
+
+    def __init__(self, name: Callable[[str], str]) -> None:
+        self._name = name
+        self.witness: Witness | None = None
+        self._thread = _Thread()
+
+    @property
+    def claims(self) -> Claims | None:
+        return self._thread.claims
+
+    @contextmanager
+    def gathering(self, claims: Claims | None) -> Iterator[None]:
+        """Put the tensors that this thread saves or loads in a list, or nowhere."""
+        outer, self._thread.claims = self._thread.claims, claims
+        try:
+            yield
+        finally:
+            self._thread.claims = outer
+
+    def claim(self, array: Any) -> None:
+        """None is for a tensor that is not stored byte for byte."""
+        if self.witness and self._thread.claims is not None:
+            self._thread.claims.append(None if array is None else self.witness.claim(array))
+
+    def saving(self, array: Any, is_stored: bool = True) -> None:
+        if self.witness and self._thread.claims is not None:
+            self.witness.saving(array)
+            self.claim(array if is_stored else None)
+
+    @contextmanager
+    def loading(self, path: str | None, file: Any, layout: Layout) -> Iterator[None]:
+        """Compare what this thread loads meanwhile with an open file, from where that stands."""
+        claims: Claims = []
+        with self.opened(file, layout, file.tell()) as contents, self.gathering(claims):
+            yield
+            self.judge("load", path, claims, contents)
+
+    def compare(
+        self, kind: Kind, path: str | None, claims: Claims, file: Any, layout: Layout, *bounds: int
+    ) -> None:
+        with self.opened(file, layout, *bounds) as contents:
+            self.judge(kind, path, claims, contents)
+
+    def judge(self, kind: Kind, path: str | None, claims: Claims, file: "Contents | None") -> None:
+        if not (self.witness and claims):
+            return
+        found = [file.holds(claim) if file and claim else None for claim in claims]
+        if False in found and file and not file.is_steady():
+            found = [each or None for each in found]
+        name = path and self._name(path)
+        self.witness.log(Readback(kind, name, *map(found.count, (True, False, None))))
+
+    @contextmanager
+    def opened(self, target: Any, layout: Layout, *bounds: int) -> Iterator["Contents | None"]:
+        """A path, a buffer or a local file. Anything else may be costly or impossible to reread."""
+        with ExitStack() as stack:
+            file: IO[bytes] | None = target if isinstance(target, io.BytesIO) else None
+            with suppress(OSError, ValueError):
+                if isinstance(target, _LOCAL_FILES):
+                    target = f"/proc/self/fd/{target.fileno()}"
+                if (
+                    self.witness
+                    and isinstance(target, str | os.PathLike)
+                    and os.path.isfile(target)
+                ):
+                    file = stack.enter_context(open(target, "rb"))
+            yield Contents(file, layout, *bounds) if file else None
+
+
+def can_reread(target: Any) -> bool:
+    if isinstance(target, _LOCAL_FILES):
+        return target.seekable()
+    return isinstance(target, str | os.PathLike | io.BytesIO)
+
+
+class Contents:
+    """The tensors in a file. Each is hashed once, when one of its size is first asked for."""
+
+    def __init__(
+        self, file: IO[bytes], layout: Layout, start: int = 0, end: int | None = None
+    ) -> None:
+        self._file = file
+        self._version = self._stat()
+        self._layout, self._bounds = layout, (start, end)
+        self._unread: defaultdict[int, list[int]] | None = None
+        self._hashes: set[tuple[int, int]] = set()
+        self._is_whole = False
+
+    def holds(self, claim: Claim) -> bool | None:
+        """None if that cannot be told."""
+        with suppress(*_UNREADABLE), ExitStack() as stack:
+            stack.callback(self._file.seek, self._file.tell())  # A buffer is the script's own.
+            unread = self._index()[claim.size]
+            while (claim.size, claim.hash) not in self._hashes and unread:
+                self._hashes.add((claim.size, self._hash(unread[-1], claim.size)))
+                unread.pop()
+            if (claim.size, claim.hash) in self._hashes:
+                return True
+            if self._is_whole and claim.is_steady():
+                return False
+        return None
+
+    def is_steady(self) -> bool:
+        """Whether nobody has written the file since it was opened."""
+        return self._stat() == self._version
+
+    def _index(self) -> defaultdict[int, list[int]]:
+        if self._unread is None:
+            self._unread, (start, end) = defaultdict(list), self._bounds
+            with suppress(*_UNREADABLE):
+                end = self._file.seek(0, os.SEEK_END) if end is None else end
+                for offset, size in self._layout(self._file, start, end):
+                    self._unread[size].append(offset)
+                self._is_whole = True
+            for offsets in self._unread.values():
+                offsets.sort(reverse=True)
+        return self._unread
+
+    def _hash(self, offset: int, size: int) -> int:
+        # Not mapped: a mapping that shrinks is fatal.
+        self._file.seek(offset)
+        hasher = xxh3_64()
+        while size and (chunk := self._file.read(min(size, _CHUNK))):
+            hasher.update(chunk)
+            size -= len(chunk)
+        return hasher.intdigest()
+
+    def _stat(self) -> tuple[int, int] | None:
+        if isinstance(self._file, io.BytesIO):
+            return None
+        found = os.fstat(self._file.fileno())
+        return found.st_size, found.st_mtime_ns
+
+
+def archives(file: IO[bytes], start: int, end: int) -> Ranges:
+    """The layout of `torch.save`, and of a shard that is several such archives end to end."""
+    while end > start:
+        file.seek(max(end - zipfile.sizeEndCentDir, 0))  # type: ignore[attr-defined]
+        if file.read(len(_ZIP_END)) != _ZIP_END:
+            raise ValueError("no archive ends here")
+        with zipfile.ZipFile(_Front(file, end)) as archive:
+            entries = archive.infolist()
+        for entry in entries:
+            file.seek(entry.header_offset)
+            lengths = _ZIP_HEADER.unpack(file.read(_ZIP_HEADER.size))
+            offset = file.seek(sum(lengths), os.SEEK_CUR)
+            is_swapped = entry.filename.endswith("/byteorder") and file.read(3) == b"big"
+            if entry.compress_type != zipfile.ZIP_STORED or is_swapped:
+                raise ValueError("the bytes are not stored as they are in memory")
+            yield offset, entry.file_size
+        end = min(entry.header_offset for entry in entries)
+
+
+def safetensors(file: IO[bytes], start: int, end: int) -> Ranges:
+    file.seek(start)
+    data = start + 8 + (size := int.from_bytes(file.read(8), "little"))
+    for name, entry in dict(json.loads(file.read(min(size, end)))).items():
+        if name != "__metadata__":
+            low, high = entry["data_offsets"]
+            yield data + low, high - low
+
+
+class _Front:
+    """A file as if it ended earlier, for `zipfile` to find the archive that ends there."""
+
+    def __init__(self, file: IO[bytes], end: int) -> None:
+        self._file, self._end = file, end
+        self.tell = file.tell
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        if whence == os.SEEK_END:
+            return self._file.seek(self._end + offset)
+        return self._file.seek(offset, whence)
+
+    def read(self, size: int = -1) -> bytes:
+        left = max(self._end - self._file.tell(), 0)
+        return self._file.read(left if size < 0 else min(size, left))
