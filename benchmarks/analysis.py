@@ -9,6 +9,7 @@
 import contextlib
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -51,17 +52,19 @@ def timed(function, rounds):
 
 
 def command(*args):
-    """Seconds, peak MiB and standard output."""
-    start = time.perf_counter()
-    process = subprocess.Popen(
-        [sys.executable, "-m", "opledger", *map(str, args)],
-        stdout=subprocess.PIPE,
-        stderr=subprocess.DEVNULL,
-    )
-    out = process.stdout.read()
-    _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0, args
-    return time.perf_counter() - start, usage.ru_maxrss >> 10, out
+    """Seconds, peak MiB and standard output. A child's `ru_maxrss` would begin at ours."""
+    with tempfile.TemporaryFile() as out:
+        start, peak = time.perf_counter(), 0
+        line = [sys.executable, "-m", "opledger", *map(str, args)]
+        process = subprocess.Popen(line, stdout=out, stderr=subprocess.DEVNULL)
+        while process.poll() is None:
+            status = Path(f"/proc/{process.pid}/status").read_text()
+            peak = max([peak, *map(int, re.findall(r"VmHWM:\s*(\d+)", status))])
+            time.sleep(0.005)
+        seconds = time.perf_counter() - start
+        assert process.returncode == 0, args
+        out.seek(0)
+        return seconds, peak >> 10, out.read()
 
 
 def record_both(folder):
@@ -151,7 +154,7 @@ def others():
             "explain": ("explain", folder, 20),
         }.items():
             seconds, memory, _ = command(*args)
-            print(f"  {title:26} {seconds:5.1f} s, {memory:4} MiB in its largest process")
+            print(f"  {title:26} {seconds:5.1f} s, {memory:4} MiB in its main process")
 
 
 def commands():
