@@ -7,6 +7,7 @@ or for a `Stop`. A `Stop` may also come while they train. Once they are gone it 
 import asyncio
 import signal
 from collections import defaultdict
+from functools import partial
 from typing import Any, NamedTuple
 
 import ray
@@ -57,7 +58,7 @@ class Mailboxes:
 
 class Inbox:
     def __init__(self, mailboxes: Any, owner: str) -> None:
-        self._ask = lambda: mailboxes.get.remote(owner)
+        self._ask = partial(mailboxes.get.remote, owner)
         self._next = self._ask()
 
     def has_mail(self, timeout: float = 0) -> bool:

@@ -13,6 +13,8 @@ import pytest
 
 from opledger.storage.identity import VARIABLE
 from tests.cluster import train_job
+from tests.cluster.conftest import running_cluster
+from tests.cluster.network import HEAD
 from tests.commands import opledger
 from tests.deploy.programs import eventually
 
@@ -46,11 +48,11 @@ def fit(folder, *jobs):
     return outcomes(folder)
 
 
-def products(folder):
+def products(folder, ledger="ledger"):
     """The tensor_math behind each checkpoint, by its path in Ray Train's storage."""
     return {
         os.path.relpath(saved["path"], folder / "stored"): saved["flops_by_category"]["tensor_math"]
-        for saved in opledger("lineage", "--json").json
+        for saved in opledger("lineage", ledger, "--json").json
         if saved["path"].startswith(str(folder / "stored"))
     }
 
@@ -77,6 +79,28 @@ def test_lineage_carries_on_through_a_restart(folder, fault):
     last, *ancestors = opledger("lineage", "ledger", "stored/job/step-3/model.pt", "--json").json
     assert [saved["run"] for saved in (last, *ancestors)] == [second, first]
     assert opledger("verify", "--run", second).status == 0
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_workers_on_other_machines_restart_into_a_ledger_that_only_the_driver_sees(folder):
+    with running_cluster() as cluster:
+        ledger = cluster.private / "ledger"
+        jobs = json.dumps([{"attach": {"ledger": str(ledger)}, "fault": "kill", "restarts": 1}])
+        said = cluster["head"].run(sys.executable, "-P", train_job.__file__, jobs, HEAD, cwd=folder)
+        (outcome,) = outcomes(folder)
+        assert (outcome["ok"], len(outcome["runs"])) == (True, 2), said
+        assert products(folder, ledger)["job/step-3/model.pt"] == 3 * 2 * STEP
+        assert opledger("verify", ledger, "--run", outcome["runs"][1]).status == 0
+
+
+@pytest.mark.slow
+def test_what_ray_computes_outside_the_workers_is_a_gap(folder):
+    (outcome,) = fit(folder, {"workers": 1, "steps": 1, "data": True})
+    assert outcome["ok"], outcome
+    gaps = opledger("verify", "--json").json["gaps"]
+    assert {gap["code"] for gap in gaps} == {"from-host", "unrecorded"}
+    assert products(folder) == {"job/step-1/model.pt": STEP}
 
 
 @pytest.mark.slow
