@@ -15,6 +15,9 @@ from opledger.storage.rows import Call, Detail, Note, Phase
 from opledger.storage.segment import CATEGORIES, Segment, Words
 from opledger.summaries.measure import Flops, flops_of, merge
 
+_PAGES = 256
+"""Segments in memory, however few ops they hold."""
+
 
 class Calls(NamedTuple):
     """A segment's calls on one stream: call `i` is row `rows[i]`, and is `kinds[kind[i]]`."""
@@ -112,7 +115,7 @@ class Log:
         if page is None:
             page = Page(self._load(index))
             self._held += _weight(page)
-            while self._held > self._budget and self._pages:
+            while (self._held > self._budget or len(self._pages) >= _PAGES) and self._pages:
                 self._held -= _weight(self._pages.pop(next(iter(self._pages))))
         self._pages[index] = page
         return page
