@@ -21,6 +21,7 @@ Id = Annotated[int, Meta(ge=0, lt=1 << ID_BITS)]
 _NOTHING, _NONE = Raw(b"[]"), Raw(b"{}")
 _NODES = re.compile(rb'"nodes"\s*:\s*\[')
 _NAME = re.compile(rb'(?s)("name": ")(.*?)(", "(?:ctrl_deps|id)": \d)')
+_NOT_FINITE = re.compile(rb"(?<=[\[,\s])-?(inf|nan|Infinity|NaN)(?=\s*[,\]])")
 
 
 class Attribute(Struct, gc=False):
@@ -125,13 +126,13 @@ class Nodes:
 
     @staticmethod
     def _one(text: bytes) -> list[Node]:
-        """The observer does not escape a name, so a quote in a user's label breaks its JSON."""
+        """Mends what is not JSON: a label, which the observer does not escape, or a bare `inf`."""
 
         def escape(name: re.Match[bytes]) -> bytes:
             return name[1] + msgspec.json.encode(name[2].decode(errors="replace"))[1:-1] + name[3]
 
         try:
-            return _nodes.decode(b"[%b]" % _NAME.sub(escape, text, 1))
+            return _nodes.decode(b"[%b]" % _NOT_FINITE.sub(b"null", _NAME.sub(escape, text, 1)))
         except _MALFORMED:
             return []
 

@@ -94,7 +94,7 @@ class Chosen(NamedTuple):
 
 
 class Outline:
-    """About 70 bytes for each node. Operands go to a scratch file."""
+    """Six numbers for each node. Operands go to a scratch file."""
 
     def __init__(self, scratch: IO[bytes]) -> None:
         self._scratch = scratch

@@ -59,6 +59,7 @@ class Trace:
         process = self.nodes[0] | {
             "id": 1,
             "name": "[process]",
+            "inputs": {},
             "attrs": self.nodes[0]["attrs"][:1],
         }
         nodes = ",\n".join(map(json.dumps, [*self.nodes, process]))

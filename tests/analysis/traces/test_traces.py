@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import random
+import re
 import tarfile
 
 import pytest
@@ -48,6 +49,15 @@ def test_a_damaged_node_is_reported_and_the_others_count(load, tmp_path):
     found = load(file)
     assert (found["flops"], found["sources"][0]["unreadable"]) == (2 * 16, 3)
     assert found["faults"] == [("incomplete", [0])]
+
+
+def test_a_scalar_that_is_not_finite_loses_no_op(load, tmp_path):
+    trace, add = Trace(), "aten::add.Scalar(Tensor self, Scalar other) -> Tensor"
+    for number in ("-inf", "NaN"):
+        trace.node(add, [tensor(1, 3), (f"({number})", [], "Double")], [tensor(2, 3)])
+    (file := tmp_path / "t.json").write_bytes(re.sub(rb'"\((\S+)\)"', rb"\1", trace.text()))
+    found = load(file)
+    assert (found["flops"], found["faults"]) == (6, [])
 
 
 def test_no_changed_value_crashes_an_import(tmp_path):
