@@ -1,5 +1,6 @@
 """Saying how much a verdict's checks covered."""
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +12,16 @@ from opledger.words import plural
 def show_checks(figures: Mapping[str, int], flops: int) -> None:
     if coverage := Coverage.of(figures, flops):
         say(out, "Spot checks:", "bold", str(coverage))
+    count = Counter(figures)
+    if snapshots := count["snapshots"]:
+        message = f"{snapshots:,} taken, and {plural(count['replica_comparisons'], 'comparison')}"
+        say(out, "Snapshots:", "bold", f"{message} between replicas.")
+    if tensors := count["tensors_read_back"] + count["tensors_not_read_back"]:
+        message = f"{count['tensors_read_back']:,} of {plural(tensors, 'saved or loaded tensor')}"
+        say(out, "Read back:", "bold", f"{message}.")
+    if calls := count["calls"]:
+        message = f"The data of {count['calls_compared']:,} of {plural(calls, 'call')}"
+        say(out, "Traffic:", "bold", f"{message} was compared.")
 
 
 def show_witness(figures: Mapping[str, int]) -> None:

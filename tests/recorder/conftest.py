@@ -6,7 +6,7 @@ import torch
 import opledger
 from tests.commands import sql
 
-CHECKS = ("opledger.check", "opledger.kernel")
+CHECKS = ("opledger.check", "opledger.kernel", "opledger.digest")
 
 
 class Recorded:
@@ -36,10 +36,10 @@ class Recorded:
 @pytest.fixture
 def recorded(folder):
     @contextlib.contextmanager
-    def record(**options):
+    def record(allowed=(), **options):
         torch.manual_seed(0)
         with opledger.record(**options) as session:
             yield Recorded(session)
-        assert session.findings == []
+        assert [finding for finding in session.findings if finding.code not in allowed] == []
 
     return record

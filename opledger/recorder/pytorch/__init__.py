@@ -25,7 +25,7 @@ def hook(
     if torch.__version__ < f"{OLDEST}.0.dev0":
         raise UsageError(f"opledger records torch {OLDEST} and later, not {torch.__version__}.")
 
-    from opledger.recorder.pytorch import compiled, cuda, folders, host, safetensors
+    from opledger.recorder.pytorch import compiled, cuda, folders, host, safetensors, state
     from opledger.recorder.pytorch.mode import Mode, RecordingMode, keep_from_dynamo, op_in
     from opledger.recorder.pytorch.serialization import Serialization
     from opledger.recorder.pytorch.spot.sampler import Sampler
@@ -42,6 +42,8 @@ def hook(
     compiled.hook(mode, kernels, patches)
     cuda.hook(mode, patches)
     mode.hook(patches)
+    if settings:
+        state.hook(mode, files, settings, patches)
     kernels.running[Mode.__torch_dispatch__.__code__] = op_in
     # All that `Patches.wrap` makes share their code, so `tolist` stands for every such hook.
     for hooks in (torch.Tensor.tolist, Serialization, Files, WatchedOpen, Tee):
