@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from opledger.cli.commands.keys import Identity
 from opledger.cli.commands.options import Address, Json, Output
 
 app = typer.Typer()
@@ -39,6 +40,7 @@ def attest(
         typer.Option(metavar="MODEL", help="Hold every device to this, as in 'NVIDIA H200'."),
     ] = None,
     ledger: Output = "ledger",
+    identity: Identity = None,
     json: Json = False,
 ) -> None:
     """Challenge every device at once, and sign what they proved into the ledger."""
