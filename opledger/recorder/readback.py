@@ -11,7 +11,7 @@ import struct
 import threading
 import zipfile
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import IO, Any, Literal, NamedTuple, Protocol, TypeAlias
 
@@ -25,7 +25,7 @@ _ZIP_END = b"PK\x05\x06"
 _LOCAL_FILES = (io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO)
 
 Kind: TypeAlias = Literal["save", "load"]
-Ranges: TypeAlias = Iterator[tuple[int, int]]
+Ranges: TypeAlias = Iterable[tuple[int, int]]
 Layout: TypeAlias = Callable[[IO[bytes], int, int], Ranges]
 """Gives the offset and size of each tensor between two offsets, or raises one of `_UNREADABLE`."""
 
@@ -90,17 +90,17 @@ class Readbacks:
     def loading(self, path: str | None, file: Any, layout: Layout) -> Iterator[None]:
         """Compare what this thread loads meanwhile with an open file, from where that stands."""
         claims: Claims = []
-        with self.opened(file, layout, file.tell()) as contents, self.gathering(claims):
+        with self._opened(file, layout, file.tell()) as contents, self.gathering(claims):
             yield
-            self.judge("load", path, claims, contents)
+            self._judge("load", path, claims, contents)
 
     def compare(
         self, kind: Kind, path: str | None, claims: Claims, file: Any, layout: Layout, *bounds: int
     ) -> None:
-        with self.opened(file, layout, *bounds) as contents:
-            self.judge(kind, path, claims, contents)
+        with self._opened(file if claims else None, layout, *bounds) as contents:
+            self._judge(kind, path, claims, contents)
 
-    def judge(self, kind: Kind, path: str | None, claims: Claims, file: "Contents | None") -> None:
+    def _judge(self, kind: Kind, path: str | None, claims: Claims, file: "Contents | None") -> None:
         if not (self.witness and claims):
             return
         found = [file.holds(claim) if file and claim else None for claim in claims]
@@ -110,7 +110,7 @@ class Readbacks:
         self.witness.log(Readback(kind, name, *map(found.count, (True, False, None))))
 
     @contextmanager
-    def opened(self, target: Any, layout: Layout, *bounds: int) -> Iterator["Contents | None"]:
+    def _opened(self, target: Any, layout: Layout, *bounds: int) -> Iterator["Contents | None"]:
         """A path, a buffer or a local file. Anything else may be costly or impossible to reread."""
         with ExitStack() as stack:
             file: IO[bytes] | None = target if isinstance(target, io.BytesIO) else None
@@ -184,11 +184,8 @@ class Contents:
             size -= len(chunk)
         return hasher.intdigest()
 
-    def _stat(self) -> tuple[int, int] | None:
-        if isinstance(self._file, io.BytesIO):
-            return None
-        found = os.fstat(self._file.fileno())
-        return found.st_size, found.st_mtime_ns
+    def _stat(self) -> tuple[int, ...]:
+        return () if isinstance(self._file, io.BytesIO) else _version(os.fstat(self._file.fileno()))
 
 
 def archives(file: IO[bytes], start: int, end: int) -> Ranges:
@@ -211,12 +208,39 @@ def archives(file: IO[bytes], start: int, end: int) -> Ranges:
 
 
 def safetensors(file: IO[bytes], start: int, end: int) -> Ranges:
+    return _header(file, start, end).values()
+
+
+class Safetensors:
+    """The layouts of a file that is read a tensor at a time, for as long as it stays the same."""
+
+    def __init__(self, path: str) -> None:
+        self._version = _version(os.stat(path))
+        self._ranges: dict[str, tuple[int, int]] = {}
+
+    def layout(self, name: str | None) -> Layout:
+        """That of one tensor, or of all."""
+
+        def ranges(file: IO[bytes], start: int, end: int) -> Ranges:
+            if _version(os.fstat(file.fileno())) != self._version:
+                raise ValueError("the path names other bytes by now")
+            self._ranges = self._ranges or _header(file, start, end)
+            return self._ranges.values() if name is None else [self._ranges[name]]
+
+        return ranges
+
+
+def _header(file: IO[bytes], start: int, end: int) -> dict[str, tuple[int, int]]:
     file.seek(start)
     data = start + 8 + (size := int.from_bytes(file.read(8), "little"))
-    for name, entry in dict(json.loads(file.read(min(size, end)))).items():
-        if name != "__metadata__":
-            low, high = entry["data_offsets"]
-            yield data + low, high - low
+    entries = dict(json.loads(file.read(min(size, end))))
+    entries.pop("__metadata__", None)
+    bounds = {name: entry["data_offsets"] for name, entry in entries.items()}
+    return {name: (data + low, high - low) for name, (low, high) in bounds.items()}
+
+
+def _version(found: os.stat_result) -> tuple[int, ...]:
+    return found.st_ino, found.st_size, found.st_mtime_ns
 
 
 class _Front:

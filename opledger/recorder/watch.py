@@ -11,9 +11,10 @@ from opledger.recorder.pieces import Pieces
 class Watch:
     """An attribute of the buffer's holder, so it dies with the memory and keeps nothing alive."""
 
-    __slots__ = ("at", "changed", "name", "prints", "replica", "version")
+    __slots__ = ("at", "changed", "is_on_host", "name", "prints", "replica", "version")
 
-    def __init__(self) -> None:
+    def __init__(self, is_on_host: bool) -> None:
+        self.is_on_host = is_on_host
         self.name = ""
         self.version: Hashable = None
         """The buffer's blocks and address when it had the fingerprint `prints.values[at]`."""

@@ -58,7 +58,7 @@ def test_a_lost_edge_that_lowers_a_lineage_shows_as_a_gap(recorded, monkeypatch,
     for op in sorted({row["op"] for row in honest.rows("op like 'aten.%'")}):
         with monkeypatch.context() as patch:
             fault(patch, op)
-            with recorded() as run:
+            with recorded(allowed=["changed-without-op"]) as run:
                 train()
         if run.lineages < honest.lineages:
             (caught if CHECKS & {code for code, _ in run.gaps} else silent).add(op)

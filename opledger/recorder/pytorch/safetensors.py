@@ -6,9 +6,7 @@ import math
 import os
 import sys
 import threading
-import weakref
 from collections.abc import Callable
-from contextlib import ExitStack
 from types import ModuleType
 from typing import Any
 
@@ -17,7 +15,7 @@ from opledger.recorder.files import Files
 from opledger.recorder.patches import Patches, require
 from opledger.recorder.pytorch.mode import Mode, keep_from_dynamo
 from opledger.recorder.pytorch.tensors import tensors_in
-from opledger.recorder.readback import Claims, safetensors
+from opledger.recorder.readback import Claims, Safetensors, safetensors
 from opledger.storage.hashing import hash_bytes, hash_path
 
 
@@ -96,24 +94,20 @@ def hook(mode: Mode, files: Files, patches: Patches) -> None:
                 # Opening a file to read its header is no load.
                 load = functools.cache(lambda: files.loaded(os.fsdecode(filename), hash_path(path)))
 
-                stack = ExitStack()
-                contents = stack.enter_context(readbacks.opened(path, safetensors))
+                inner, stored = original(filename, *args, **kwargs), Safetensors(path)
 
-                def read(elements: int | None, *call: Any, **options: Any) -> Any:
+                def read(name: str | None, size: int | None, *call: Any, **options: Any) -> Any:
                     with lock:
                         file = load()
                     result = unpack(file, *call, **options)
-                    claims = claimed(
-                        t if elements in (None, t.numel()) else None for t in tensors_in(result)
+                    whole = (t if size in (None, t.numel()) else None for t in tensors_in(result))
+                    readbacks.compare(
+                        "load", os.fsdecode(filename), claimed(whole), path, stored.layout(name)
                     )
-                    with lock:
-                        readbacks.judge("load", os.fsdecode(filename), claims, contents)
                     return result
 
-                weakref.finalize(read, stack.close)
-
                 keep_from_dynamo(read)
-                super().__init__(original(filename, *args, **kwargs), read)
+                super().__init__(inner, read)
 
         keep_from_dynamo(SafeOpen)
         keep_from_dynamo(_Reader)
@@ -133,22 +127,28 @@ def _rebind(old: object, new: object) -> None:
 
 
 class _Reader:
-    """An open file, or a slice of one of its tensors. `read` is told how large that is whole."""
+    """An open file, or a slice of its tensor of that name.
 
-    def __init__(self, inner: Any, read: Callable[..., Any]) -> None:
+    `read` takes the name of what is read and, if that may be a part, the elements of the whole.
+    """
+
+    def __init__(self, inner: Any, read: Callable[..., Any], name: str | None = None) -> None:
         self._inner = inner
         self._read = read
+        self._name = name
 
-    def __getattr__(self, name: str) -> Any:
-        method = getattr(self._inner, name)
-        if name == "get_slice":
-            return lambda *args, **kwargs: _Reader(method(*args, **kwargs), self._read)
-        return (
-            functools.partial(self._read, None, method) if name.startswith("get_tensor") else method
-        )
+    def __getattr__(self, attribute: str) -> Any:
+        method = getattr(self._inner, attribute)
+        if attribute == "get_slice":
+            return lambda name: _Reader(method(name), self._read, name)
+        if attribute == "get_tensor":
+            return lambda name: self._read(name, None, method, name)
+        is_read = attribute.startswith("get_tensor")
+        return functools.partial(self._read, None, None, method) if is_read else method
 
     def __getitem__(self, index: Any) -> Any:
-        return self._read(math.prod(self._inner.get_shape()), self._inner.__getitem__, index)
+        size = math.prod(self._inner.get_shape())
+        return self._read(self._name, size, self._inner.__getitem__, index)
 
     def __enter__(self) -> "_Reader":
         self._inner.__enter__()

@@ -38,6 +38,8 @@ class _Thread(threading.local):
     """What this thread is in the middle of."""
 
     saved: list[int] | None = None
+    seen: set[int]
+    """The ids of the storages behind `saved`. Many tensors may be views of one."""
     loaded: int | None = None
 
 
@@ -58,11 +60,12 @@ class Serialization:
     @contextmanager
     def collecting(self) -> Iterator[list[int]]:
         """Gather the blocks of the storages that this thread serialises."""
-        outer, self._thread.saved = self._thread.saved, []
+        thread, outer = self._thread, (self._thread.saved, getattr(self._thread, "seen", set()))
+        thread.saved, thread.seen = [], set()
         try:
-            yield self._thread.saved
+            yield thread.saved
         finally:
-            self._thread.saved = outer
+            thread.saved, thread.seen = outer
 
     @contextmanager
     def loading_from(self, block: int) -> Iterator[None]:
@@ -134,7 +137,12 @@ class Serialization:
     def _save_storage(self, tag: Callable[[Any], str], storage: Any) -> str:
         if self._thread.saved is not None:
             self._thread.saved += self._memory.read([_untyped(storage)])
-            self._readbacks.saving(_untyped(storage), is_stored=not _skips_data())
+            if (
+                self._readbacks.claims is not None
+                and id(_untyped(storage)) not in self._thread.seen
+            ):
+                self._thread.seen.add(id(_untyped(storage)))
+                self._readbacks.saving(_untyped(storage), is_stored=not _skips_data())
         return tag(storage)
 
     @contextmanager

@@ -18,7 +18,7 @@ from torch import nn
 import opledger
 from opledger.audit import History
 from opledger.recorder import readback
-from opledger.recorder.pytorch.state import messages, prints, snapshots
+from opledger.recorder.pytorch.state import messages, prints, snapshots, stamps
 from opledger.storage.store import Store
 from tests.commands import sql
 from tests.recorder.state.planted import flip, numpy_write
@@ -137,6 +137,7 @@ def test_a_declared_write_is_no_finding():
     assert trained(2, declared, 2)[0] == []
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_honest_updates_of_every_kind_raise_no_alarm():
     def script():
         model = nn.Sequential(nn.LazyLinear(16), nn.BatchNorm1d(16), nn.LSTM(16, 16))
@@ -153,6 +154,10 @@ def test_honest_updates_of_every_kind_raise_no_alarm():
         search.step(lambda: (value := loss(model, batch()), value.backward())[0])
         model.half().float().share_memory()
         torch.save(model, "model.pt")
+        train(torch.fx.symbolic_trace(mlp()))
+        train(torch.jit.script(mlp()))
+        odd = [nn.Parameter(each) for each in (torch.eye(4).to_sparse(), torch.empty(0))]
+        torch.optim.SGD([*odd, nn.Parameter(torch.ones(4, device="meta"))]).step()
 
     codes, _, figures = record(script)
     assert codes == []
@@ -267,6 +272,19 @@ def test_a_file_is_held_against_memory_as_it_is_saved_and_loaded(name, monkeypat
     assert sorted(record(script, ledger="faulty")[0]) == ["corrupt-load", "corrupt-save"]
 
 
+def test_a_file_is_reread_no_more_than_once_however_it_is_made_or_read(monkeypatch):
+    def script():
+        torch.save(list(torch.randn(20, 8)), "views.pt")
+        safetensors.torch.save_file({str(n): torch.randn(8) for n in range(20)}, "alike")
+        for name in range(20):
+            with safetensors.safe_open("alike", "pt") as file:
+                file.get_tensor(str(name))
+
+    hash_at, hashed = readback.Contents._hash, []
+    monkeypatch.setattr(readback.Contents, "_hash", lambda *at: hashed.append(at) or hash_at(*at))
+    assert record(script)[2]["tensors_read_back"] == len(hashed) == 1 + 20 + 20
+
+
 class Spoils:
     """Pickled after the weight, and so before that is written."""
 
@@ -331,7 +349,8 @@ class Event:
 
 @pytest.fixture
 def on_a_device(monkeypatch):
-    monkeypatch.setattr(prints, "on_host", lambda storage: False)
+    for module in (prints, stamps):
+        monkeypatch.setattr(module, "on_host", lambda storage: False)
     monkeypatch.setattr(prints, "event_after", Event)
 
 

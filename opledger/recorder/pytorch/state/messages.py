@@ -60,10 +60,11 @@ class _Flight:
     @property
     def is_done(self) -> bool:
         """Gloo completes a future before its work, and NCCL long before the data is there."""
-        if self.work is None or self.work.is_completed():
+        work = self.work  # Another thread may let go of it.
+        if work is None or work.is_completed():
             return True
         with suppress(RuntimeError):
-            return not self.is_remote and self.work.get_future().done()
+            return not self.is_remote and work.get_future().done()
         return False
 
 

@@ -4,7 +4,7 @@ They are not keyed, so they never leave the process: only keyed digests of them 
 """
 
 import ctypes
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -68,6 +68,11 @@ def on_host(storage: UntypedStorage) -> bool:
     return storage.device.type == "cpu"
 
 
+def is_pinned(storage: UntypedStorage) -> bool:
+    with _unseen():
+        return _bytes(whole(storage)).is_pinned()
+
+
 def is_capturing() -> bool:
     """While a CUDA graph is captured nothing runs, and asking about an event is an error."""
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
@@ -88,10 +93,19 @@ class Prints:
                 self._values.append(0)
                 remote.setdefault(span.storage.device, {})[at] = span
         for device, there in remote.items():
-            with unseen():
+            with _unseen():
                 lanes = torch.stack([_fold(_bytes(span)) for span in there.values()])
                 self._folded.update(zip(there, lanes.to("cpu", non_blocking=True), strict=True))
             self._events.append(event_after(device))
+
+    @classmethod
+    def at(cls, places: Iterable[tuple[int, int]]) -> "Prints":
+        """A quicker way, for the addresses and sizes of buffers that are all on the host."""
+        prints = cls(())
+        prints._values = [
+            xxh3_64_intdigest(_view(at or 1, size, _READ_ONLY)) for at, size in places
+        ]
+        return prints
 
     @property
     def ready(self) -> bool:
@@ -101,7 +115,7 @@ class Prints:
     def values(self) -> list[int]:
         """Only once they are ready."""
         if self._folded:
-            with unseen():
+            with _unseen():
                 for at, lanes in self._folded.items():
                     self._values[at] = xxh3_64_intdigest(_view(lanes.data_ptr(), _ROW, _READ_ONLY))
             self._folded, self._events = {}, []
@@ -119,7 +133,7 @@ def exact_hash(span: Span) -> int:
     if on_host(span.storage):
         return xxh3_64_intdigest(_memory(span))
     hasher = xxh3_64()
-    with unseen():
+    with _unseen():
         for part in _bytes(span).split(_COPIED):
             copy = part.cpu()
             hasher.update(_view(copy.data_ptr(), len(copy), _READ_ONLY))
@@ -147,7 +161,7 @@ def _memory(span: Span) -> Any:
 
 
 @contextmanager
-def unseen() -> Iterator[None]:
+def _unseen() -> Iterator[None]:
     """Ops that no mode of the recorder's or the script's gets to see."""
     with _no_dispatch(), _no_function():
         yield

@@ -7,15 +7,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import UntypedStorage
+from torch.nn import Parameter
 
 from opledger.recorder.memory import Memory
 from opledger.recorder.pytorch.state.outbox import Outbox
 from opledger.recorder.pytorch.state.prints import (
     Prints,
     is_capturing,
+    is_pinned,
     local,
     on_host,
-    unseen,
     whole,
 )
 from opledger.recorder.watch import Watch, blocks_of, watch_mark
@@ -49,11 +50,16 @@ class Stamps:
 
     def watch(self, tensor: Any, name: str = "") -> UntypedStorage | None:
         """Count a tensor's buffer among parameters and state. None if it cannot be read."""
-        if (plain := local(tensor)) is None:
-            return None
-        storage = plain.untyped_storage()
-        if (watch := getattr(storage, self._watch, None)) is None:
-            setattr(storage, self._watch, watch := Watch())
+        try:
+            plain = tensor if type(tensor) is Parameter else local(tensor)
+            storage: UntypedStorage = plain.untyped_storage()  # type: ignore[union-attr]
+            watch = getattr(storage, self._watch)
+        except (AttributeError, RuntimeError):  # It is new here, or has no storage of its own.
+            if (plain := local(tensor)) is None:
+                return None
+            storage = plain.untyped_storage()
+            watch = self.watch_of(storage) or Watch(on_host(storage))
+            setattr(storage, self._watch, watch)
         watch.name = name or watch.name
         return storage
 
@@ -74,22 +80,24 @@ class Stamps:
         """Compare watched buffers with their last fingerprints, and give them new ones."""
         given = list(storages)
         distinct = {id(storage): storage for storage in given if storage is not None}
-        kept, versions, may_be_pinned = [], [], torch.cuda.is_initialized()
+        kept, watches, versions, may_be_pinned = [], [], [], torch.cuda.is_initialized()
         for storage in distinct.values() if self.is_quiet else ():
-            blocks = blocks_of(storage, self._mark)
+            blocks, watch = blocks_of(storage, self._mark), getattr(storage, self._watch)
             if not any(blocks) or getattr(storage, self.called, -1) in blocks:
                 continue
             # Other processes write shared memory, and a device may still be filling pinned memory.
-            if on_host(storage) and (
-                storage.is_shared() or (may_be_pinned and _is_pinned(storage))
-            ):
+            if watch.is_on_host and (storage.is_shared() or (may_be_pinned and is_pinned(storage))):
                 continue
             kept.append(storage)
-            versions.append((blocks, storage.nbytes(), storage.data_ptr()))
+            watches.append(watch)
+            versions.append((storage.data_ptr(), storage.nbytes(), blocks))
 
-        prints, earlier = Prints([whole(storage) for storage in kept]), []
-        for at, (storage, version) in enumerate(zip(kept, versions, strict=True)):
-            watch = getattr(storage, self._watch)
+        if all(watch.is_on_host for watch in watches):
+            prints = Prints.at(version[:2] for version in versions)
+        else:
+            prints = Prints([whole(storage) for storage in kept])
+        earlier = []
+        for at, (watch, version) in enumerate(zip(watches, versions, strict=True)):
             if watch.version == version:
                 earlier.append((watch, watch.prints, watch.at, at))
             watch.version, watch.prints, watch.at = version, prints, at
@@ -118,8 +126,3 @@ class Stamps:
         for watch in found:
             watch.changed = False
         return Changed(tuple(map(text, names[:_NAMED])), len(names)) if names else None
-
-
-def _is_pinned(storage: UntypedStorage) -> bool:
-    with unseen():
-        return bool(storage.is_pinned())
