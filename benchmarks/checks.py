@@ -7,6 +7,7 @@ import collections
 import os
 import sys
 import tempfile
+import time
 from pathlib import Path
 from random import Random
 
@@ -16,14 +17,19 @@ import transformers
 import opledger
 from opledger.graph.spot import Sample, judge
 from opledger.recorder.pytorch.spot import sampler
+from opledger.recorder.pytorch.state.snapshots import Snapshots
+from tests.commands import spawn
+from tests.recorder import wrong_kernels
+from tests.recorder.state import planted
 
+ROOT = Path(__file__).parents[1]
 MODEL = "distilbert/distilgpt2"
 SAMPLES = 100_000
 
 
 def prose(count):
     """Tokens of this project's own docs."""
-    text = "".join(page.read_text() for page in sorted(Path(__file__).parents[1].glob("docs/*.md")))
+    text = "".join(page.read_text() for page in sorted(ROOT.glob("docs/*.md")))
     tokens = transformers.AutoTokenizer.from_pretrained(MODEL)(text, return_tensors="pt")
     return tokens.input_ids[0, :count]
 
@@ -74,6 +80,58 @@ def alarms():
             f"{len(found):,} samples of {sum(each.entries for each in found):,} entries; the "
             f"closest was at {max(each.excess for each in found):.2f} of the limit"
         )
+
+
+def faults():
+    """Real runs of three ranks at default settings. The fault begins in step 4 of 6, on rank 1."""
+    with tempfile.TemporaryDirectory() as folder:
+        env = planted.environment(folder) | {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"}
+        scripts = dict.fromkeys(["none", *planted.EXPECTED], planted.__file__)
+        for fault, script in (
+            dict.fromkeys(wrong_kernels.FAULTS, wrong_kernels.__file__) | scripts
+        ).items():
+            result = spawn(
+                "run", "-n", 3, "--json", "--ledger", fault, script, fault, cwd=folder, env=env
+            )
+            named = {(f["code"], *f["devices"]) for f in result.json["findings"]}
+            print(
+                f"  {fault:18} {'; '.join(' '.join(map(str, each)) for each in sorted(named)) or 'passed'}"
+            )
+
+
+def cost():
+    """A 1% change is within a step's noise, so this adds up the time spent inside the checks."""
+    spent = collections.Counter()
+
+    def timed(name, method):
+        def call(*args, **kwargs):
+            start = time.perf_counter()
+            result = method(*args, **kwargs)
+            spent[name] += time.perf_counter() - start
+            return result
+
+        return call
+
+    sampler.Sampler.look = timed("spot checks", sampler.Sampler.look)
+    for hook in ("_before_step", "_after_step"):
+        setattr(Snapshots, hook, timed("snapshots", getattr(Snapshots, hook)))
+    model, tokens = (
+        transformers.AutoModelForCausalLM.from_pretrained(MODEL),
+        prose(1024).view(8, 128),
+    )
+    with tempfile.TemporaryDirectory() as folder, opledger.record(folder):
+        optimizer = torch.optim.AdamW(model.train().parameters())
+        for step in range(1, 9):
+            start = time.perf_counter()
+            model(tokens, labels=tokens).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            seconds, checks = time.perf_counter() - start, spent.total()
+            parts = ", ".join(f"{name} {each * 1e3:.0f} ms" for name, each in spent.items())
+            print(
+                f"  step {step}: {seconds:.1f} s, {parts}: {checks / (seconds - checks):.2%} (must reach 1%)"
+            )
+            spent.clear()
 
 
 if __name__ == "__main__":

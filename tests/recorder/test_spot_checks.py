@@ -15,7 +15,8 @@ from opledger.node import Notary
 from opledger.recorder.pytorch.spot import sampler
 from opledger.storage.settings import Settings
 from tests.commands import opledger as command
-from tests.commands import sql
+from tests.commands import spawn, sql
+from tests.recorder import wrong_kernels
 from tests.recorder.wrong_kernels import FAULTS, wrong_products
 from tests.simulator import Simulator
 
@@ -133,6 +134,14 @@ def test_a_fault_that_begins_late_is_caught_at_the_default_rate(folder, fault, d
             train(10, dtype)
     assert [(f.code, f.devices) for f in session.findings] == [("wrong-result", (0,))]
     assert command("verify", "--json").json["findings"][0]["code"] == "wrong-result"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_faulty_one_of_three_ranks_is_named(folder, fault):
+    result = spawn("run", "-n", 3, "--json", wrong_kernels.__file__, fault, cwd=folder)
+    assert [(f["code"], f["devices"]) for f in result.json["findings"]] == [("wrong-result", [1])]
+    assert result.json["checks"]["checkable_share"] > 0.5
 
 
 def test_tf32_is_a_fault_unless_it_is_declared_even_in_the_longest_sums():

@@ -1,6 +1,10 @@
-"""Devices that compute wrong numbers: CPU kernels that replace PyTorch's own."""
+"""Devices that compute wrong numbers: CPU kernels that replace PyTorch's own.
+
+As a script, with a fault's name, it is a short DDP run in which rank 1 goes wrong halfway.
+"""
 
 import contextlib
+import sys
 import warnings
 
 import torch
@@ -37,3 +41,16 @@ def wrong_products(fault):
         library.impl("mm", lambda a, b: FAULTS[fault](product, a, b), "CPU")
         library.impl("addmm", addmm, "CPU")
         yield
+
+
+if __name__ == "__main__":
+    torch.distributed.init_process_group("gloo")
+    model = torch.nn.Sequential(torch.nn.Linear(32, 64), torch.nn.ReLU(), torch.nn.Linear(64, 32))
+    parallel = torch.nn.parallel.DistributedDataParallel(model)
+    optimizer = torch.optim.AdamW(model.parameters())
+    for step in range(6):
+        is_faulty = torch.distributed.get_rank() == 1 and step >= 3
+        with wrong_products(sys.argv[1]) if is_faulty else contextlib.nullcontext():
+            parallel(torch.randn(8, 32)).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
