@@ -34,13 +34,9 @@ class News(NamedTuple):
     """Whether it has sealed the script's end, and all is in the ledger."""
 
 
-class _Host:
-    def __init__(self, variables: Mapping[str, str]) -> None:
+class NotaryActor:
+    def enrol(self, variables: Mapping[str, str]) -> tuple[bytes, bytes]:
         os.environ.update(variables)
-
-
-class NotaryActor(_Host):
-    def enrol(self) -> tuple[bytes, bytes]:
         self._notary, self._term, self._closed = Notary(), 0, False
         return self._notary.enrol(), self._notary.commitment
 
@@ -79,8 +75,9 @@ class NotaryActor(_Host):
         return News(*self._notary.news(), self._store.stuck, done)
 
 
-class CoordinatorActor(_Host):
-    def enrol(self) -> bytes:
+class CoordinatorActor:
+    def enrol(self, variables: Mapping[str, str]) -> bytes:
+        os.environ.update(variables)
         self._coordinator = Coordinator()
         return self._coordinator.enrol()
 
@@ -120,11 +117,14 @@ def pinned(kind: type, machine: str, **options: Any) -> Any:
     return ray.remote(**{"num_cpus": 0, "scheduling_strategy": there} | options)(kind)
 
 
-def hire(kind: type[_Host], machine: str) -> Any:
-    """On this machine it reaches the store as we do. Credentials go to no other machine."""
+def hire(kind: type[NotaryActor | CoordinatorActor], machine: str) -> tuple[Any, Any]:
+    """An actor and its call of `enrol`. On this machine it reaches the store as we do.
+
+    Credentials go to no other machine, as a constructor's arguments would, by way of Ray's head.
+    """
     variables = {k: v for k, v in os.environ.items() if k.startswith(_FOR_THE_STORE)}
-    host = pinned(kind, machine, concurrency_groups={"pulse": 1})
-    return host.remote(variables if machine == here() else {})
+    actor = pinned(kind, machine, concurrency_groups={"pulse": 1}).remote()
+    return actor, actor.enrol.remote(variables if machine == here() else {})
 
 
 def started(calls: Sequence[Any], what: str) -> list[Any]:

@@ -76,8 +76,7 @@ class Auditing:
         self._dismiss()
 
     def _hire(self) -> None:
-        self._actor = hire(CoordinatorActor, here())
-        self._enrolling = self._actor.enrol.remote()
+        self._actor, self._enrolling = hire(CoordinatorActor, here())
 
     def _dismiss(self) -> None:
         self._reach = None

@@ -6,7 +6,7 @@ import signal
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 from opledger.audit import Charter
 from opledger.cluster.connection import connect
@@ -23,6 +23,9 @@ from opledger.storage.store import Store
 if TYPE_CHECKING:  # These import Ray, which must wait until it is configured.
     from opledger.cluster.attempt import Attempt, Observer
     from opledger.cluster.fleet import Fleet
+
+_Started: TypeAlias = tuple["Fleet", "Attempt", list[int]]
+"""With the signals that have come since."""
 
 REJOIN = 600.0
 """Seconds that a restart waits for machines, as under `torchrun`."""
@@ -49,6 +52,8 @@ class Job:
     join_timeout: float | None = None
     """Seconds to wait for machines. By default only a restart waits."""
     env: Sequence[str] = ()
+    name: str | None = None
+    """For TORCHELASTIC_RUN_ID. By default, the id of the first run."""
 
 
 @dataclass(frozen=True)
@@ -127,17 +132,8 @@ class _Launcher:
         """One run. Also gives whether a restart may follow."""
         from opledger.cluster.attempt import POLL
 
-        job, earlier = self._job, dict(self._earlier)
         with contextlib.ExitStack() as stack:
-            fleet, attempt, (address, port), counts = self._gather(stack)
-            signals = stack.enter_context(_caught_signals())
-            charter = replace(job.charter, earlier=earlier)
-            attempt.open(self._key, os.path.basename(job.script), charter, fleet.ranks)
-            # It stays the same through restarts, as scripts name their folders by it.
-            name = next(iter(earlier), attempt.run)
-            meeting = Rendezvous(name, address, port, counts, len(earlier), job.max_restarts)
-            fleet.start(meeting, self._variables, hide_gpus=job.shape.gpus is False)
-
+            fleet, attempt, signals = self._start_patiently(stack)
             stopped, passed = False, 0
             while (exits := fleet.poll()) is None:
                 for number in signals[passed:]:
@@ -151,16 +147,12 @@ class _Launcher:
                 time.sleep(POLL)
             with self._observer.working("Sealing the logs and closing the run"):
                 attempt.finish()
-            self._earlier[attempt.run] = attempt.flops
-            outcome = Outcome(
-                attempt.run, exits, fleet.first_failure, stopped, fleet.lost, [*earlier]
-            )
-            return outcome, outcome.failed and not signals and not attempt.violated
+        earlier, self._earlier[attempt.run] = list(self._earlier), attempt.flops
+        outcome = Outcome(attempt.run, exits, fleet.first_failure, stopped, fleet.lost, earlier)
+        return outcome, outcome.failed and not signals and not attempt.violated
 
-    def _gather(
-        self, stack: contextlib.ExitStack
-    ) -> tuple["Fleet", "Attempt", tuple[str, int], list[int]]:
-        """Machines, GPUs and notaries. A restart waits out any trouble, as it follows a fault."""
+    def _start_patiently(self, stack: contextlib.ExitStack) -> _Started:
+        """A first run waits only for machines. A restart follows a fault, and waits out any."""
         job, is_restart = self._job, bool(self._earlier)
         patience = REJOIN * is_restart if job.join_timeout is None else job.join_timeout
         patience = max(patience, _STALE * (is_restart or job.address is not None))
@@ -168,27 +160,25 @@ class _Launcher:
         while True:
             with contextlib.ExitStack() as tried:
                 try:
-                    gathered = self._try_to_gather(tried)
+                    started = self._start(tried)
                 except UsageError as error:
-                    waited = time.monotonic() - began
-                    if waited >= patience or not (is_restart or isinstance(error, ShortageError)):
+                    waited, is_shortage = time.monotonic() - began, isinstance(error, ShortageError)
+                    if waited >= patience or not (is_restart or is_shortage):
                         raise
                     if waited > _STALE and not told:
                         told, cause = True, str(error).partition(". ")[0].rstrip(".")
                         self._observer.problem(f"{cause}. Waiting for up to {patience:g} seconds.")
                 else:
                     stack.enter_context(tried.pop_all())
-                    return gathered
-            time.sleep(0.5)
+                    return started
+            time.sleep(0.25 if is_shortage else min(1 + waited / 2, 30))
 
-    def _try_to_gather(
-        self, stack: contextlib.ExitStack
-    ) -> tuple["Fleet", "Attempt", tuple[str, int], list[int]]:
+    def _start(self, stack: contextlib.ExitStack) -> _Started:
         from opledger.cluster.attempt import Attempt
         from opledger.cluster.fleet import Fleet, nodes
 
-        job, observer = self._job, self._observer
-        if self._earlier:
+        job, observer, earlier = self._job, self._observer, dict(self._earlier)
+        if earlier:
             self._store.prepare()
         placed = plan(self._shape, nodes(), job.master_addr)
         fleet = Fleet(placed, self._environment, (2 if job.quiet else 1, 2), observer.problem)
@@ -196,24 +186,32 @@ class _Launcher:
         seats = fleet.seat(Script(job.script, job.args, job.module), self._folder, in_ray_job())
         attempt = Attempt(self._store, seats, observer, job.unproven)
         stack.callback(attempt.close)
-        point = fleet.meeting_point(job.master_addr, job.master_port)
+        address, port = fleet.meeting_point(job.master_addr, job.master_port)
+
+        signals = stack.enter_context(_caught_signals())
+        charter = replace(job.charter, earlier=earlier)
+        attempt.open(self._key, os.path.basename(job.script), charter, fleet.ranks)
+        # The name stays the same through restarts, as scripts name their folders by it.
+        name = job.name or next(iter(earlier), attempt.run)
+        counts = [count for _, count in placed.counts]
+        meeting = Rendezvous(name, address, port, counts, len(earlier), job.max_restarts)
+        fleet.start(meeting, self._variables, hide_gpus=job.shape.gpus is False)
         # A restart has as many devices as this, and of the same kind, whatever is left by then.
         devices = self._shape.devices if self._shape.machines else len(seats)
         self._shape = replace(self._shape, devices=devices, gpus=placed.gpus)
-        return fleet, attempt, point, [count for _, count in placed.counts]
+        return fleet, attempt, signals
 
 
 @contextlib.contextmanager
 def _caught_signals() -> Iterator[list[int]]:
     """Collect signals instead of dying of them, so that the run is sealed. A third ends us."""
     caught: list[int] = []
-    total = 0
 
     def catch(number: int, frame: object) -> None:
-        nonlocal total
-        caught.append(number)
-        total += 1
-        if total > 2:
+        # A scheduler's signal may come by several ways. Only a person's is meant twice.
+        if not caught or number in (signal.SIGINT, signal.SIGQUIT):
+            caught.append(number)
+        if len(caught) > 2:
             raise KeyboardInterrupt
 
     # One that is ignored, as under nohup, stays ignored. A shell ignores SIGINT for any job with &.

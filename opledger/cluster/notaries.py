@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import ray
 
@@ -56,8 +56,8 @@ class Reach(NamedTuple):
 class Notaries:
     def __init__(self, seats: Sequence[Seat]) -> None:
         self.seats = seats
-        self.actors: list[Any] = [hire(NotaryActor, seat.machine) for seat in seats]
-        self._enrolling = [actor.enrol.remote() for actor in self.actors]
+        hired = [hire(NotaryActor, seat.machine) for seat in seats]
+        self.actors, self._enrolling = zip(*hired, strict=True)
         every = max(_EVERY, len(seats) / _CALLS_A_SECOND)
         self._pulses = [Pulse[News](actor, every) for actor in self.actors]
         self._news = [News()] * len(seats)

@@ -80,10 +80,9 @@ class Worker:
             return None
         if ended.si_code == os.CLD_EXITED:
             return Exit(ended.si_status)
-        # Gloo can abort a process that is shutting down after its script has succeeded.
-        return Exit(
-            0 if ended.si_status == signal.SIGABRT and self.ring.finished else -ended.si_status
-        )
+        # Gloo, or a second SIGTERM, can end a process as it shuts down after its script succeeded.
+        is_late = ended.si_status in (signal.SIGABRT, signal.SIGTERM) and self.ring.finished
+        return Exit(0 if is_late else -ended.si_status)
 
     def send(self, number: int) -> None:
         if self._process:

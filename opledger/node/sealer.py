@@ -5,6 +5,7 @@ import time
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
+from opledger.errors import UsageError
 from opledger.storage.chain import Chain
 from opledger.storage.drain import RingReader
 from opledger.storage.records import Exit, Head
@@ -55,7 +56,8 @@ class Sealer:
                     self._seal(head, exit)
                 except Exception as error:
                     # Whatever went wrong, the workload must not wait for room for ever.
-                    self.failure = f"{type(error).__name__}: {error}"
+                    named = f"{type(error).__name__}: " * (not isinstance(error, UsageError))
+                    self.failure = f"{named}{error}"
                     self._ring.abandon()
             return self._chain.heads[-1]
 

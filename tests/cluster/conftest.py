@@ -46,7 +46,9 @@ class Live:
         return alive
 
     def wait_for(self, text, times=1):
+        deadline = time.monotonic() + 240
         while self.output.count(text) < times:
+            assert time.monotonic() < deadline, self.output
             assert self.process.poll() is None, self.output
             time.sleep(0.05)
         self.processes()

@@ -40,6 +40,7 @@ class Machine:
             ["unshare", *_OWN, "--kill-child", "--mount-proc", sys.executable, "-Sc", _INIT],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
             start_new_session=True,
         )
         self._holder.stdout.readline()

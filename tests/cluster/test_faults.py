@@ -173,7 +173,8 @@ def test_a_full_disk_ends_the_logs_and_not_the_training(live, folder, freed):
         with pytest.raises(OSError, match="No space"):
             (disk / "filler").write_bytes(bytes(8 << 20))
         filled = time.time()
-        run.wait_for("cannot be written: OSError: [Errno 28] No space", 2)
+        run.wait_for("cannot be written", 2)
+        assert "No space left" in run.output
         if freed:
             (disk / "filler").unlink()
         Path("end").touch()

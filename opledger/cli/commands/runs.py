@@ -140,6 +140,7 @@ def run(
         max_restarts=max_restarts,
         join_timeout=None if join_timeout is None else duration(join_timeout, "--join-timeout"),
         env=env or (),
+        name=rdzv_id,
     )
     raise typer.Exit(run_job(job, ledger, json))
 
