@@ -11,17 +11,17 @@ _SPOT_CHECKS = ("checkable_flops", "spot_checks", "fewest_spot_checks", "recompu
 _LABELS = {
     "Snapshots": {
         "snapshots": "Snapshots of parameters and optimizer state",
-        "buffers_compared": "Buffers compared with the snapshot before",
-        "buffers_skipped": "Buffers skipped",
-        "tensors_read_back": "Tensors of saves and loads checked",
-        "tensors_not_read_back": "Tensors of saves and loads not checked",
+        "buffers_compared": "Buffers held against an earlier snapshot",
+        "buffers_skipped": "Buffers that a snapshot could not read",
+        "tensors_read_back": "Saved or loaded tensors held against their files",
+        "tensors_not_read_back": "Saved or loaded tensors not held against them",
         "replica_comparisons": "Comparisons of replicas",
     },
     "Traffic": {
         "calls": "Calls that moved data",
         "comparable_calls": "Of those, with contents that can be compared",
         "calls_compared": "Of those, compared",
-        "bytes_that_calls_explain": "The most that the calls explain sending",
+        "bytes_that_calls_explain": "The most sent that calls can explain",
     },
     "Kernels": {"kernels": "Compiled kernels, by digest"},
 }
