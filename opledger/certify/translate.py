@@ -74,6 +74,7 @@ class _Site:
 def _moved(move: Callable[[_Site, Any], Any]) -> Callable[[_Site], Operand]:
     def translate(site: _Site) -> Operand:
         x = site.x
+        require("dtype" not in site.given, "it reads the same bits as another dtype")
         if isinstance(x, Activation):
             return x._replace(places=move(site, x.places))
         return move(site, x)

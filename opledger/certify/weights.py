@@ -15,12 +15,14 @@ from numpy.typing import NDArray
 
 from opledger.errors import UsageError
 from opledger.graph.builder import Model
-from opledger.graph.files import MAX_FILE, MAX_JSON, load_graph, load_model, read_bytes, size_of
+from opledger.graph.dag import Graph
+from opledger.graph.files import MAX_FILE, MAX_JSON, load, load_model, read_bytes, size_of
 from opledger.storage.hashing import hash_bytes, hash_path
 from opledger.storage.rows import File, text
 
 Arrays: TypeAlias = dict[str, NDArray[Any]]
 
+_CHECKPOINTS = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".npz")
 _WRAPPERS = ("module.", "_orig_mod.")
 _MALFORMED = (ValueError, TypeError, LookupError, OSError, EOFError, RuntimeError, MemoryError)
 _BAD_FILE = (*_MALFORMED, zipfile.BadZipFile, zlib.error, pickle.UnpicklingError)
@@ -40,7 +42,14 @@ def load_weighted(path: str, checkpoint: str | None = None) -> Loaded:
     """A checkpoint's tensors replace the model's own, by name."""
     graph, suffix = _hashed(Path(path)), Path(path).suffix.lower()
     if suffix in (".graph", ".json"):
-        model = Model(load_graph(path), {})
+        if not isinstance(found := load(path), Graph):
+            raise UsageError(f"{path} is a declaration, which leaves out views. Give a model.")
+        model = Model(found, {})
+    elif suffix in _CHECKPOINTS:
+        raise UsageError(
+            f"{path} holds weights and no graph. Export the model as .pt2 or .onnx, and give that "
+            f"with --weights {path}."
+        )
     else:
         # PyTorch takes a symbolic size to be at least 2.
         model = load_model(path, batch=2 if suffix == ".pt2" else 1)
@@ -183,10 +192,10 @@ def _pytorch(data: bytes) -> Any:
 
 def _safetensors(data: bytes) -> Any:
     from safetensors import SafetensorError
-    from safetensors.torch import load
+    from safetensors.torch import load as load_tensors
 
     try:
-        return _arrays(load(data))
+        return _arrays(load_tensors(data))
     except SafetensorError as error:
         raise ValueError(error) from error
 

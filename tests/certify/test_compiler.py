@@ -133,6 +133,41 @@ def test_every_bound_equals_the_interpreters_with_wider_images(name):
     compare(CERTIFIERS[name], network_of(networks.residual(2, (1, 7, 6), blocks=2)), 2)
 
 
+def random_term(rng, depth, linear):
+    """The text of a function of a neuron `n`, its weight `w`, and `own`, the outer neuron's."""
+    if not depth:
+        numbers = ("w", "w", "abs(w)", "n.lower", "n.upper", "own", "0", "1", "-2", "n.layer")
+        return rng.choice(("n", "n.below", "n.above", "value", "0 * n") if linear else numbers)
+    forms = ["{a} + {b}", "{a} - {b}", "{a} * {x}", "w * {a}", "-{a}", "{a} / (2 + abs({x}))"]
+    forms += [f"{{a}} if {test} else {{b}}" for test in ("w > 0", "w <= 0", "{x} > 0.05 + {y}")]
+    forms += [] if linear else ["max({a}, {b})", "min({a}, 0)", "abs({a})"]
+    kinds = {"a": linear, "b": linear, "x": False, "y": False}
+    parts = {key: random_term(rng, rng.integers(depth), kind) for key, kind in kinds.items()}
+    return f"({rng.choice(forms).format(**parts)})"
+
+
+@pytest.mark.parametrize(
+    "seeds", [range(30), pytest.param(range(30, 1000), marks=pytest.mark.slow)], ids=len
+)
+def test_random_specifications_equal_the_interpreter(seeds):
+    network = network_of(networks.dense(widths=(3, 3), classes=2))
+    for seed in seeds:
+        rng = np.random.default_rng(seed)
+        number, line, step = (
+            eval(f"lambda own, value: lambda n, w: {random_term(rng, 4, linear)}")
+            for linear in (False, True, True)
+        )
+
+        class Random(DeepPoly):
+            def affine(self, value, number=number, line=line, step=step):
+                own = value.map(least)
+                self.lower = value.map(number(own, value))
+                self.below, self.above = value.map(line(own, value)), value
+                self.upper = value.substitute(step(own, value)).map(most)
+
+        compare(Random, network, seed)
+
+
 def rewritten(certifier, rule):
     return ordered(compile_certifier(certifier).rules[rule].values())
 

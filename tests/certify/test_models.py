@@ -124,6 +124,12 @@ def test_a_graph_with_its_weights_in_a_file_gives_the_executors_scores(kind, tmp
         network_of(load_weighted(str(tmp_path / "m.graph")).model)
 
 
+def test_a_checkpoint_alone_is_not_a_model(tmp_path):
+    (tmp_path / "c.pt").touch()
+    with pytest.raises(UsageError, match="holds weights and no graph"):
+        load_weighted(str(tmp_path / "c.pt"))
+
+
 def test_normalisation_biases_and_skips_make_no_layers_of_their_own():
     for model, count in ((networks.convolutional(), 4), (networks.residual(), 7)):
         assert sum(isinstance(each, Affine) for each in network_of(model).layers) == count

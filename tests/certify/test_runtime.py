@@ -6,6 +6,7 @@ from itertools import product
 import numpy as np
 import pytest
 
+from opledger.certify.compiler.ir import ELEMENTWISE
 from opledger.certify.runtime import blocks, sparse, tape
 from opledger.certify.runtime.blocks import Constant, Dense, Diagonal, Kernel, Repeated, Scaled
 from opledger.certify.runtime.lazy import expanded, known, pointwise, unknown
@@ -110,6 +111,19 @@ def test_chains_of_convolutions_equal_the_dense_product():
     for seed in range(200):
         case = Case(seed)
         check_product(case, case.rng.choice(KINDS[-4:], 3), seed % 4 == 0)
+
+
+def test_without_numpys_short_cuts_it_needs_only_functions_that_cupy_has():
+    cupy = pytest.importorskip("cupy")
+
+    class Common:
+        def __getattr__(self, name):
+            assert hasattr(cupy, name)
+            return getattr(np, name)
+
+    for seed, kinds in enumerate(product(KINDS, KINDS)):
+        check_product(Case(seed, replace(NUMPY, xp=Common(), tile=None)), kinds, seed % 2)
+    assert all(hasattr(cupy, op) for op in ELEMENTWISE)
 
 
 @pytest.mark.gpu
