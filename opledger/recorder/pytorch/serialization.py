@@ -38,9 +38,11 @@ class _Thread(threading.local):
     """What this thread is in the middle of."""
 
     saved: list[int] | None = None
-    seen: set[int]
-    """The ids of the storages behind `saved`. Many tensors may be views of one."""
     loaded: int | None = None
+
+    def __init__(self) -> None:
+        self.seen: set[int] = set()
+        """The ids of the storages behind `saved`. Many tensors may be views of one."""
 
 
 class Serialization:
@@ -60,7 +62,7 @@ class Serialization:
     @contextmanager
     def collecting(self) -> Iterator[list[int]]:
         """Gather the blocks of the storages that this thread serialises."""
-        thread, outer = self._thread, (self._thread.saved, getattr(self._thread, "seen", set()))
+        thread, outer = self._thread, (self._thread.saved, self._thread.seen)
         thread.saved, thread.seen = [], set()
         try:
             yield thread.saved

@@ -39,7 +39,7 @@ def test_an_honest_run_compares_every_step_and_every_call(ranks):
     "scenario",
     [
         "buffers_and_ignored_parameters",
-        "tied_weights_and_bucket_views",
+        pytest.param("tied_weights_and_bucket_views", marks=slow),
         "foreach_on_an_unwaited_result",
         "uneven_inputs",
         "zero",
@@ -53,20 +53,26 @@ def test_honest_training_raises_no_alarm(ranks, scenario):
     assert ran.figures["replica_comparisons"] >= 3
 
 
+@slow
 def test_communication_hooks_raise_no_alarm_and_their_calls_are_compared(ranks):
     ran = ranks("workload", "ddp_hooks")
     assert (ran.findings, ran.gaps) == (set(), {})
     assert ran.figures["calls_compared"] == ran.figures["calls"]
 
 
-@pytest.mark.parametrize("how", ["hook", "no_sync", "unwrapped"])
+@pytest.mark.parametrize(
+    "how", ["no_sync", *(pytest.param(h, marks=slow) for h in ("hook", "unwrapped"))]
+)
 def test_replicas_whose_gradients_are_not_averaged_are_a_gap(ranks, how):
     ran = ranks("steps_of_their_own", how)
     assert ran.findings == set()
     assert list(ran.gaps) == ["The replicas on ranks 0-2, whose gradients may not be averaged,"]
 
 
-@pytest.mark.parametrize("scenario", ["drift_under_a_hook_of_the_scripts", "drift_late_in_a_run"])
+@pytest.mark.parametrize(
+    "scenario",
+    ["drift_under_a_hook_of_the_scripts", pytest.param("drift_late_in_a_run", marks=slow)],
+)
 def test_a_replica_that_has_drifted_is_named(ranks, scenario):
     assert ranks(scenario).findings == {("replica-drift", (1,))}
 
@@ -91,7 +97,7 @@ def test_every_kind_of_call_is_compared(ranks):
         ("functional", True, True, (1,)),
         ("broadcast_root", True, False, (1,)),
         ("all_to_all", False, True, (1,)),
-        ("gather", True, False, (1,)),
+        pytest.param("gather", True, False, (1,), marks=slow),
         pytest.param("scatter", False, True, (1,), marks=slow),
         pytest.param("all_gather", True, True, (1,), marks=slow),
         pytest.param("from_anyone", True, False, (0, 1), marks=slow),
@@ -117,5 +123,6 @@ def test_traffic_that_no_op_explains_is_a_gap(ranks, scenario, who, size):
     assert ranks(scenario).gaps == pytest.approx(expected, rel=0.05)
 
 
+@slow
 def test_ranks_that_save_to_one_path_raise_no_alarm(ranks):
     assert ranks("one_path").findings == set()
