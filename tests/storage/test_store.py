@@ -205,6 +205,7 @@ def test_verify_fetches_each_file_once_and_many_at_a_time(s3):
     assert s3.most_at_once >= 10
 
 
+@pytest.mark.slow
 def test_a_server_that_fails_or_refuses_is_never_taken_for_damage(s3, monkeypatch):
     sim = small_run(ledger := s3.ledger())
     s3.fault = lambda method, target: "busy" if target.endswith("1.arrow") else None
@@ -219,6 +220,7 @@ def test_a_server_that_fails_or_refuses_is_never_taken_for_damage(s3, monkeypatc
     assert "not-the-secret" not in result.err
 
 
+@pytest.mark.slow
 def test_a_large_file_whose_upload_breaks_off_does_not_appear(s3):
     store, data = Store(s3.ledger()), bytes(25 << 20)
     s3.fault = lambda method, target: "reset" if "partNumber=2" in target else None
@@ -279,6 +281,7 @@ RECORDS = """
 """
 
 
+@pytest.mark.slow
 def test_what_a_dead_notary_had_spooled_is_uploaded_later(s3, folder, pytestconfig):
     ledger, env = s3.ledger(), os.environ | {"PYTHONPATH": str(pytestconfig.rootpath)}
     command = [sys.executable, script(folder, RECORDS), ledger]
