@@ -8,8 +8,6 @@ even if the launcher is killed.
 import contextlib
 import os
 import secrets
-import shutil
-import signal
 import site
 import subprocess
 import sys
@@ -71,7 +69,7 @@ def embedded() -> Iterator[Head]:
     with (
         log.open("w") as errors,
         subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__],
+            [sys.executable, "-P", Path(__file__).with_name("head_process.py")],
             cwd=private,
             env=environment,
             stdin=subprocess.PIPE,
@@ -86,33 +84,3 @@ def embedded() -> Iterator[Head]:
 
 def _python_path() -> list[str]:
     return [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
-
-
-def _serve() -> None:
-    # A scheduler may signal every process of a job. All that Ray starts inherits this mask.
-    signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGTERM, signal.SIGHUP))
-    private = os.environ["HOME"]
-    announce = os.dup(1)
-    os.dup2(2, 1)
-    import ray
-
-    try:
-        ray.init(
-            address="local",
-            include_dashboard=False,
-            num_cpus=0,
-            object_store_memory=256 << 20,
-            log_to_driver=False,
-            _temp_dir=private,
-        )
-        os.write(announce, f"{ray.get_runtime_context().gcs_address}\n".encode())
-    except Exception as error:
-        print(f"{type(error).__name__}: {error}", flush=True)
-    os.close(announce)
-    sys.stdin.read()
-    ray.shutdown()
-    shutil.rmtree(private, ignore_errors=True)
-
-
-if __name__ == "__main__":
-    _serve()
