@@ -65,6 +65,8 @@ def embedded() -> Iterator[Head]:
         "RAY_memory_monitor_refresh_ms": "0",
         # By default Ray lowers its workers' priority, and a busy script would starve its notary.
         "RAY_worker_niceness": "0",
+        # With no core in its books, Ray would start the actors one after another.
+        "RAY_worker_maximum_startup_concurrency": str(len(os.sched_getaffinity(0)) + 1),
     }
     with (
         log.open("w") as errors,
