@@ -94,9 +94,8 @@ def faults():
                 "run", "-n", 3, "--json", "--ledger", fault, script, fault, cwd=folder, env=env
             )
             named = {(f["code"], *f["devices"]) for f in result.json["findings"]}
-            print(
-                f"  {fault:18} {'; '.join(' '.join(map(str, each)) for each in sorted(named)) or 'passed'}"
-            )
+            shown = "; ".join(" ".join(map(str, each)) for each in sorted(named))
+            print(f"  {fault:18} {shown or 'passed'}")
 
 
 def cost():
@@ -127,10 +126,9 @@ def cost():
             optimizer.step()
             optimizer.zero_grad()
             seconds, checks = time.perf_counter() - start, spent.total()
+            share = checks / (seconds - checks)
             parts = ", ".join(f"{name} {each * 1e3:.0f} ms" for name, each in spent.items())
-            print(
-                f"  step {step}: {seconds:.1f} s, {parts}: {checks / (seconds - checks):.2%} (must reach 1%)"
-            )
+            print(f"  step {step}: {seconds:.1f} s, {parts}: {share:.2%} (must reach 1%)")
             spent.clear()
 
 
