@@ -57,7 +57,8 @@ def random(model: Any, count: int, radius: float) -> tuple[Network, Examples]:
 
 
 def in_turns(functions: list[Callable[[], Any]], rounds: int) -> list[float]:
-    return np.min([[seconds(each) for each in functions] for _ in range(rounds)], 0).tolist()
+    """Each runs twice in a row, since the threads of the one before go on spinning for a while."""
+    return np.min([[best(each, 2) for each in functions] for _ in range(rounds)], 0).tolist()
 
 
 def bounds() -> Iterator[Figure]:
@@ -101,19 +102,19 @@ def _against_hand(name: str, network: Network, examples: Examples, rounds: int) 
 
 def handwritten() -> Iterator[Figure]:
     yield from _against_hand("dense MNIST, 100 inputs", *mnist(DENSE, 100, 0.03), 9)
-    yield from _against_hand("convolutional MNIST, 10", *mnist(CONVOLUTIONAL, 10, 0.1), 5)
+    yield from _against_hand("convolutional MNIST, 10", *mnist(CONVOLUTIONAL, 10, 0.1), 3)
     yield from _against_hand("dense MNIST, 1", *mnist(DENSE, 1, 0.03), 9)
 
 
 def untuned() -> Iterator[Figure]:
     deep = networks.dense(widths=(784, *[200] * 6), classes=10)
-    yield from _against_hand("six dense layers of 200, 16 inputs", *random(deep, 16, 0.002), 3)
+    yield from _against_hand("six dense layers of 200, 16 inputs", *random(deep, 16, 0.002), 2)
     b = networks.Random(0)
     x = b.start(3, 32, 32)
     for filters, size, stride in ((8, 3, 1), (16, 4, 2), (32, 4, 2)):
         x = b.relu(b.conv(x, filters, size, stride, 1))
     colour = b.model(b.dense(b.relu(b.dense(x, 100)), 10))
-    yield from _against_hand("three convolutions on 3x32x32, 4", *random(colour, 4, 0.002), 3)
+    yield from _against_hand("three convolutions on 3x32x32, 4", *random(colour, 4, 0.002), 2)
 
 
 def densely(network: Network) -> Network:
@@ -140,7 +141,7 @@ def sparsity() -> Iterator[Figure]:
         runs[-1]()
         peaks.append(tracemalloc.get_traced_memory()[1] / 2**20)
         tracemalloc.stop()
-    (sparse, dense), share = in_turns(runs, 2), peaks[0] / peaks[1]
+    (sparse, dense), share = in_turns(runs, 1), peaks[0] / peaks[1]
     text = f"{dense * 1e3:.0f} ms / {sparse * 1e3:.0f} ms = {dense / sparse:.1f}"
     yield Figure("time, dense over block-sparse", text, dense >= 2 * sparse)
     text = f"{peaks[0]:.0f} MiB / {peaks[1]:.0f} MiB = {share:.2f}"

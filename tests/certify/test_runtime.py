@@ -232,7 +232,7 @@ def test_a_tape_gives_the_same_in_any_tiles_and_leaves_its_inputs_alone(tile, mo
 
 def test_a_large_product_may_skip_each_inputs_columns_of_zeros():
     rng, x = np.random.default_rng(0), unknown(40, 100)
-    weights = rng.normal(size=(100, 300))
+    weights = rng.normal(size=(100, 1100))
     given = rng.normal(size=(3, 40, 100)) * (rng.random((3, 1, 100)) < [[[0]], [[0.5]], [[1]]])
     assert np.allclose(Tape([x], [lazy_product(x, known(weights))])(given)[0], given @ weights)
 

@@ -41,7 +41,7 @@ class Lazy:
 
 Data: TypeAlias = Lazy | float
 
-_TALL, _COSTLY = 32, 1 << 20
+_TALL, _COSTLY = 32, 1 << 22
 """The rows and the multiply-adds from which looking for zeros pays."""
 
 _calls: WeakValueDictionary[Any, Lazy] = WeakValueDictionary()
