@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-slow lint wheel
+.PHONY: demo test test-slow lint wheel bench soak
 
 demo: $(VENV)/.demo
 	$(BIN)/opledger demo
@@ -20,6 +20,14 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+BENCHMARKS := recorder checks audits analysis report traces storage graphs certify proof_of_work commands
+
+bench: $(VENV)/.bench
+	set -e; for name in $(BENCHMARKS); do echo "== $$name"; $(BIN)/python -m benchmarks.$$name; done
+
+soak: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.soak
+
 wheel: $(VENV)/.dev
 	rm -rf dist
 	$(BIN)/python -m build --quiet
@@ -34,3 +42,7 @@ $(VENV)/.demo: pyproject.toml constraints.txt | $(BIN)/pip
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) --editable '.[torch,dev]'
 	touch $@ $(VENV)/.demo
+
+$(VENV)/.bench: $(VENV)/.dev
+	$(INSTALL) --editable '.[bench]'
+	touch $@
