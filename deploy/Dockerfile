@@ -20,7 +20,6 @@ COPY constraints.txt /opt/opledger/
 COPY --from=wheel /wheel /opt/opledger/
 RUN pip install --no-cache-dir --constraint /opt/opledger/constraints.txt \
     "$(echo /opt/opledger/*.whl)[${EXTRAS}]"
-COPY examples /opt/opledger/examples
 
 # Without that file, Ray's head asks cloud metadata addresses where it is. And with usage statistics
 # off, it still posts that they are.

@@ -7,7 +7,7 @@ metadata:
 spec:
   entrypoint: >-
     opledger run --ledger s3://example-bucket/ledger --nnodes 2 --nproc-per-node gpu
-    --join-timeout 10m --max-restarts 3 --audit-every 10m /opt/opledger/examples/train.py
+    --join-timeout 10m --max-restarts 3 --audit-every 10m -m opledger.demo.train
   shutdownAfterJobFinishes: true
   # Long enough for Prometheus to scrape how the run ended.
   ttlSecondsAfterFinished: 120

@@ -5,6 +5,7 @@ import os
 import shlex
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import pytest
 import typer
@@ -23,7 +24,8 @@ def test_the_ray_jobs_entrypoint_is_a_command_that_uses_each_gpu_of_its_cluster(
     options = {flag: given[each.name] for each in command.params for flag in each.opts}
     (group,) = spec["rayClusterSpec"]["workerGroupSpecs"]
     assert (options["--nnodes"], options["--nproc-per-node"]) == (str(group["replicas"]), "gpu")
-    assert (DEPLOY.parent / given["script"].removeprefix("/opt/opledger/")).is_file()
+    assert given["module"]
+    assert find_spec(given["script"])
 
 
 CHECK_LAUNCHER = """
