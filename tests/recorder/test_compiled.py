@@ -188,7 +188,8 @@ def test_what_was_compiled_before_the_first_recording_is_compiled_again(folder):
         train()
         with opledger.record() as run:
             train()
-        assert (run.checkpoints[0].lineage.tensor_math, run.gaps) == (3 * 1024, [])
+        assert run.checkpoints[0].lineage.tensor_math == 3 * 1024
+        assert [gap.code for gap in run.gaps] == ["unsampled"]
     """
     subprocess.run([sys.executable, script(folder, text)], check=True)
 

@@ -95,7 +95,10 @@ def test_a_gans_discarded_gradients_and_a_rollback_are_unclaimed(saved):
 def test_the_runs_verify_with_no_other_gap(ledger):
     report = opledger("verify", ledger, "--json").json
     assert report["findings"] == []
-    assert {gap["code"] for gap in report["gaps"]} == {"unclaimed-flops"}
+    assert {gap["code"] for gap in report["gaps"]} == {"unclaimed-flops", "unsampled"}
+    assert {g["subject"] for g in report["gaps"] if g["code"] == "unsampled"} == {
+        "A compiled region"
+    }
 
 
 def test_a_sharded_folder_is_one_checkpoint_and_loads_on_another_number_of_ranks(ledger, saved):
