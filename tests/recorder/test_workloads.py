@@ -96,9 +96,8 @@ def test_the_runs_verify_with_no_other_gap(ledger):
     report = opledger("verify", ledger, "--json").json
     assert report["findings"] == []
     assert {gap["code"] for gap in report["gaps"]} == {"unclaimed-flops", "unsampled"}
-    assert {g["subject"] for g in report["gaps"] if g["code"] == "unsampled"} == {
-        "A compiled region"
-    }
+    unsampled = {gap["subject"] for gap in report["gaps"] if gap["code"] == "unsampled"}
+    assert unsampled == {"A compiled region", "aten.mm", "aten.addmm", "aten.bmm"}  # In regions.
 
 
 def test_a_sharded_folder_is_one_checkpoint_and_loads_on_another_number_of_ranks(ledger, saved):
