@@ -28,4 +28,4 @@ def declare_training_step(
     from opledger.summaries.declared.rehearsal import LEAST_STEPS, declare
 
     log = rehearse(model, loss, optimizer, batch, LEAST_STEPS, device)
-    return declare([[log]], outside=outside, per_step=per_step)
+    return declare([log], outside=outside, per_step=per_step)

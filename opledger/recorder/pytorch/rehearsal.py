@@ -1,7 +1,7 @@
 """Rehearsing training on fake tensors, under the recorder's own rules. Nothing is computed."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -24,7 +24,7 @@ from opledger.recorder.pytorch.tensors import tensors_in
 from opledger.storage.drain import Batch
 from opledger.storage.ring import FIRST_ID, OP_HEADER
 from opledger.storage.rows import Scope, Site
-from opledger.storage.segment import Segment, decode_segment, encode_segment
+from opledger.storage.segment import Segment, decode_segment, encode_segment, fitting
 
 
 class _Log:
@@ -43,7 +43,7 @@ class _Log:
         self._rows.append(memoryview(record).cast("l").tolist())
         return len(self._rows) - 1
 
-    def segment(self) -> Segment:
+    def segments(self) -> Iterator[Segment]:
         headers = np.array([row[:OP_HEADER] for row in self._rows], np.int64).reshape(-1, OP_HEADER)
         sites, site = np.unique(~headers[:, 0], return_inverse=True)
         scopes, scope = np.unique(headers[:, 1] >> 1, return_inverse=True)
@@ -57,7 +57,10 @@ class _Log:
             np.cumsum([0, *(len(row) - OP_HEADER for row in self._rows)]),
             np.array([block for row in self._rows for block in row[OP_HEADER:]], np.int64),
         )
-        return decode_segment(encode_segment(batch, 0), 0, len(headers))
+        first = 0
+        for part in fitting(batch):
+            yield decode_segment(encode_segment(part, first), first, len(part.site))
+            first += len(part.site)
 
 
 class _Masked(TorchDispatchMode):
@@ -80,7 +83,7 @@ def rehearse(
     batch: Sequence[Any],
     steps: int,
     device: str,
-) -> Segment:
+) -> Iterator[Segment]:
     """The log of so many steps. Tensors on the meta device stand for ones on `device`."""
     log = _Log()
     journal = Journal(log, rank=0, devices=1)
@@ -114,7 +117,7 @@ def rehearse(
                 f"PyTorch could not take this step without computing it: {error}\nIf it depends on "
                 "values, record a few steps and make a declaration with `opledger declare`."
             ) from error
-    return log.segment()
+    return log.segments()
 
 
 def _stand_in(tensor: Tensor, device: str) -> Tensor:
