@@ -18,6 +18,7 @@ import pytest
 from pyarrow import fs
 
 KEY, SECRET, REGION, BUCKET = "tester", "secret-of-the-tests", "us-east-1", "ledgers"
+_EMPTY_VOLUME = bytes([3, 0, 0, 0, 0, 0, 0, 0])
 _REQUEST = re.compile(rb"(GET|HEAD|PUT|POST|DELETE) (/\S*) HTTP/1\.1\r\n")
 
 
@@ -42,6 +43,9 @@ def seaweed():
         user = {"name": KEY, "credentials": [{"accessKey": KEY, "secretKey": SECRET}]}
         actions = {"actions": ["Admin", "Read", "Write", "List"]}
         Path(folder, "s3.json").write_text(json.dumps({"identities": [user | actions]}))
+        # SeaweedFS 4.18 takes no write in its first 15 s if it has a volume with an id above 0.
+        Path(folder, f"{BUCKET}_0.dat").write_bytes(_EMPTY_VOLUME)
+        Path(folder, f"{BUCKET}_0.idx").touch()
         parts = ("s3", "master", "volume", "filer")
         with contextlib.ExitStack() as held:
             ports = {
@@ -93,9 +97,8 @@ def _wait_for(server, port, log):
         try:
             socket.create_connection(("127.0.0.1", port)).close()
             client(port).create_dir(BUCKET)
-            for _ in range(2):  # SeaweedFS 4.18 stalls the second write until it is 15 s old.
-                with client(port).open_output_stream(f"{BUCKET}/ready") as file:
-                    file.write(b"ready")
+            with client(port).open_output_stream(f"{BUCKET}/ready") as file:
+                file.write(b"ready")
             return
         except OSError:
             assert time.monotonic() < deadline, log.read_text()
