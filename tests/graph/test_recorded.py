@@ -1,5 +1,6 @@
 """The executor and its graphs under a real recorder, a declaration and a policy."""
 
+import dataclasses
 from functools import partial
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from opledger.graph.executor import Executor
 from opledger.graph.files import save
 from opledger.graph.importers.pytorch import from_training_step
 from opledger.graph.profile import profile
+from opledger.storage import segment
 from tests.commands import opledger
 from tests.graph.networks import Onnx
 from tests.graph.scripts import mlp, routed, train, transformer
@@ -124,6 +126,13 @@ def test_a_departure_from_a_declaration_made_without_computing_is_caught(folder,
     with api.record(declaration=replace(planned(), outside=1000)) as run:
         train(4, **changes)
     assert [finding.code for finding in run.findings] == [code]
+
+
+def test_a_rehearsal_may_be_longer_than_a_segment(monkeypatch):
+    whole = planned()
+    monkeypatch.setattr(segment, "LIMITS", dataclasses.replace(segment.LIMITS, rows=40))
+    assert len(whole.graph.nodes) > 40
+    assert planned() == whole
 
 
 def test_declaring_a_step_allocates_nothing_and_leaves_the_model_alone():
