@@ -16,10 +16,20 @@ import pyarrow as pa
 
 with atheris.instrument_imports(include=["opledger.audit", "opledger.summaries"]):
     import opledger.audit  # noqa: F401
-    from tests.forgery import DELETE, changed, forged, places, readers, unfold, varied_ledger
+    from tests.forgery import (
+        DELETE,
+        changed,
+        forged,
+        places,
+        readers,
+        statements,
+        unfold,
+        varied_ledger,
+    )
 
 NUMBERS = [0, 1, -1, 2, 1 << 31, (1 << 63) - 1, -(1 << 63), 1 << 64, 10**40, 10**400, 1 << 40]
 TEXTS = ["", "/", "../x", "\0", "\x1b[2J[/]", "0@5", "0@0-200000", "x/y", "9" * 5000]
+TEXTS += ["NaN", "1e999999999"]
 seen: set[tuple[str, int | None]] = set()
 
 
@@ -71,7 +81,11 @@ if __name__ == "__main__":
     options.insert(0, f"-artifact_prefix={os.getcwd()}/")
     os.chdir(tempfile.mkdtemp(prefix="opledger-fuzz-"))
     os.environ["XDG_CONFIG_HOME"] = os.getcwd()
-    shutil.copytree(given[0], "ledger") if given else varied_ledger("ledger")
+    if given:
+        shutil.copytree(given[0], "ledger")
+    else:
+        statements("ledger", ".")
+        varied_ledger("ledger")
     FILES = sorted(str(f.relative_to("ledger")) for f in Path("ledger").rglob("*.*"))
     kinds: dict[object, tuple[str, tuple[str | int, ...]]] = {}
     for file in FILES:

@@ -11,9 +11,16 @@ from unittest import mock
 import msgpack
 import pyarrow as pa
 
+from opledger.analysis.views import VIEWS
+from opledger.api.session import notarised
+from opledger.audit import Charter
 from opledger.storage import layout, records
+from opledger.storage.hashing import hash_bytes
 from opledger.storage.policy import Policy
+from opledger.storage.robustness import Outcome, Robustness
 from opledger.storage.rows import Call, Note, Rename
+from opledger.storage.store import Store
+from tests.analysis.traces.made import save_dumps
 from tests.commands import opledger
 from tests.simulator import Simulator
 
@@ -39,6 +46,20 @@ def varied_ledger(ledger):
     sim.event(0, Rename("tuned.tmp", "tuned.pt"))
     sim.event(1, Note("to-host", "item"))
     sim.close()
+
+
+def statements(ledger, scratch):
+    """Add a robustness result and an import that lacks a rank. Returns the two runs."""
+    file = hash_bytes(b"weights")
+    result = Robustness(
+        file, (file,), file, file, file, "ibp", False, 0.1, (0, 1), (Outcome.CERTIFIED,)
+    )
+    charter = Charter(purpose=records.Purpose.ROBUSTNESS, statement=records.pack(result))
+    with notarised(Store(ledger), "certify", charter) as (session, _):
+        pass
+    done, begun = ("0", "all_reduce", True), ("0", "all_reduce", False)
+    save_dumps(dumps := Path(scratch, "dumps"), {"0": [0, 1, 2]}, [[done, begun], [done], None])
+    return session.run, opledger("import", dumps, "--ledger", ledger, "--json").json["run"]
 
 
 def unfold(file, data):
@@ -129,8 +150,7 @@ def forged(ledger, file, data):
 
 def readers(ledger, scratch):
     """Each command that reads a ledger. It must end with a status, whatever the ledger holds."""
-    views = ("ops", "calls", "checkpoints", "audits", "findings", "runs", "gaps")
-    every_view = " union all ".join(f"select max(hash(v)) from {view} v" for view in views)
+    every_view = " union all ".join(f"select max(hash(v)) from {view} v" for view in VIEWS)
 
     def run(*words):
         Path(scratch, "out").unlink(missing_ok=True)
@@ -145,5 +165,6 @@ def readers(ledger, scratch):
         "diff": ("diff", ledger),
         "sql": ("sql", ledger, every_view),
         "report": ("report", ledger, "-o", Path(scratch, "out")),
+        "export": ("export", ledger, "-o", Path(scratch, "out")),
     }
     return {name: functools.partial(run, *words) for name, words in commands.items()}

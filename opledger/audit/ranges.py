@@ -3,14 +3,20 @@
 Readers turn them into dates and into columns of fixed width, and add them up.
 """
 
+import math
 from collections.abc import Iterable
 from itertools import chain
+from typing import TypeVar
 
 from opledger.audit.verdict import Verdict
 from opledger.errors import DamageError
+from opledger.storage.imported import Imported
 from opledger.storage.limits import END_OF_TIME, LIMITS
-from opledger.storage.records import Opening
+from opledger.storage.records import Opening, Purpose, unpack
+from opledger.storage.robustness import Robustness
 from opledger.summaries import Checkpoint
+
+T = TypeVar("T")
 
 _SMALL, _COUNT, _FLOPS = 1 << 31, 1 << 63, 10**38
 
@@ -25,8 +31,32 @@ def check_record(record: Opening | Verdict, file: str) -> None:
             _below(_FLOPS, "FLOP count", [*record.earlier.values(), sum(record.earlier.values())])
             if not 0 <= (record.spot_check or 0) <= 1:
                 raise ValueError("it holds an impossible rate of spot checks")
+            _check_statement(record)
     except ValueError as error:
         raise DamageError("malformed", file, f"is signed, but {error}") from error
+
+
+def _check_statement(opening: Opening) -> None:
+    if opening.purpose is Purpose.IMPORTED:
+        files = _statement(opening, Imported)
+        present, missing = [source.rank for source in files.sources], list(files.missing)
+        ranks = list(range(len(opening.devices)))
+        if missing != sorted(missing) or sorted(present + missing) != ranks:
+            raise ValueError("its statement does not account for each rank once")
+        _below(_COUNT, "file size", (source.size for source in files.sources))
+        _below(_COUNT, "count", files.uncompared.values())
+    elif opening.purpose is Purpose.ROBUSTNESS:
+        result = _statement(opening, Robustness)
+        low, high = result.clip or (0, 0)
+        if not (0 <= result.radius < math.inf and low <= high):
+            raise ValueError("it holds an impossible radius or range")
+
+
+def _statement(opening: Opening, kind: type[T]) -> T:
+    try:
+        return unpack(opening.statement or b"", kind)
+    except ValueError as error:
+        raise ValueError(f"its statement is missing or malformed ({error})") from error
 
 
 def _check_verdict(verdict: Verdict) -> None:

@@ -6,14 +6,14 @@ from pathlib import Path
 
 import pytest
 
-from opledger.audit import certificate, verify
+from opledger.audit import History, certificate, verify
 from opledger.storage import layout
 from opledger.storage.chain import Chain
 from opledger.storage.identity import identity, trusted_keys
 from opledger.storage.medium import UnreachableError
 from opledger.storage.store import Store
 from tests.commands import opledger
-from tests.forgery import changed, forged, readers, varied_ledger
+from tests.forgery import changed, forged, readers, statements, varied_ledger
 
 BODY = ("body", "packed")
 SAVED = (*BODY, "conclusion", "checkpoints", 0)
@@ -46,6 +46,40 @@ def test_a_signed_lie_is_a_finding_and_crashes_no_reader(store, tmp_path, proble
     with forged(store.location, file, changed(file, store.read(file), place, value)):
         assert readers(store.location, tmp_path)[command]().status in (0, 1, 2)
         assert any(problem in each.message for each in verify(store, trusted_keys()).findings)
+
+
+STATED = (*BODY, "statement", "packed")
+FALSE_STATEMENTS = {
+    "no result": (0, STATED[:-1], None, "missing or malformed"),
+    "an unknown outcome": (0, (*STATED, "outcomes"), ["proven"], "missing or malformed"),
+    "no number as a radius": (0, (*STATED, "radius"), float("nan"), "impossible radius"),
+    "a negative radius": (0, (*STATED, "radius"), -1.0, "impossible radius"),
+    "a range that runs backward": (0, (*STATED, "clip"), [1.0, 0.0], "radius or range"),
+    "no sources": (1, STATED[:-1], b"\x90", "missing or malformed"),
+    "a rank missing twice": (1, (*STATED, "missing"), [2, 2], "each rank once"),
+    "a rank left out": (1, (*STATED, "missing"), [], "each rank once"),
+    "a rank outside the run": (1, (*STATED, "sources", 0, "rank"), -1, "each rank once"),
+    "a negative count": (1, (*STATED, "uncompared"), {"send": -5}, "impossible count"),
+}
+
+
+@pytest.fixture(scope="module")
+def stated(tmp_path_factory):
+    store = Store(tmp_path_factory.mktemp("ledger"))
+    runs = statements(store.location, tmp_path_factory.mktemp("scratch"))
+    assert not History(store).read(runs).damage
+    return store, runs
+
+
+@pytest.mark.parametrize("lie", FALSE_STATEMENTS)
+def test_a_statement_that_cannot_be_true_is_damage(stated, tmp_path, lie):
+    (store, runs), (which, place, value, problem) = stated, FALSE_STATEMENTS[lie]
+    file, run = layout.opening(runs[which]), runs[which]
+    with forged(store.location, file, changed(file, store.read(file), place, value)):
+        (finding,) = verify(store, trusted_keys(), run=run).findings
+        assert (finding.code, problem in finding.message) == ("malformed", True)
+        for command in ("report", "export"):
+            assert opledger(command, store.location, "--run", run, "-o", tmp_path / command).status
 
 
 def test_the_forger_is_not_caught_when_it_tells_the_truth(store):
