@@ -20,6 +20,7 @@ from opledger.storage.medium import UnreachableError
 CONNECTIONS = 64
 _connecting = threading.Lock()
 _URL = re.compile(r"(?i:s3)://([\w.-]+)(/[^?]*)?(?:\?(.*))?", re.ASCII)
+_ENDPOINT = re.compile(r"https?://[^\s@:/][^\s@]*")
 _OPTIONS = ("endpoint_override", "scheme", "region")
 _SILENCE = 5
 """Seconds without a byte, after which a request is given up. Each is tried three times."""
@@ -46,9 +47,17 @@ class Bucket:
                 "A ledger is a folder or s3://BUCKET/PREFIX, and this URL is neither. Its only "
                 f"options are {', '.join(_OPTIONS)}: credentials go in the environment."
             )
+        for name in (name for name, value in options.items() if not value):
+            # As from a shell variable that is not set. Going on would send requests to AWS.
+            raise UsageError(f"The option {name} in the ledger's URL is empty.")
         endpoint = options.get("endpoint_override") or _set("ENDPOINT_URL_S3", "ENDPOINT_URL")
         if endpoint and "://" not in endpoint:
             endpoint = f"{options.get('scheme', 'https')}://{endpoint}"
+        if endpoint and not _ENDPOINT.fullmatch(endpoint):
+            raise UsageError(
+                "The S3 endpoint, from the ledger's URL or AWS_ENDPOINT_URL, must be "
+                "http://HOST:PORT or https://HOST:PORT. Credentials go in the environment."
+            )
         region = options.get("region") or _set("REGION", "DEFAULT_REGION")
         return cls("/".join([match[1], *parts]), endpoint and endpoint.rstrip("/"), region)
 

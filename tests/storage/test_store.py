@@ -10,19 +10,25 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 from pyarrow import fs
 
+from opledger import record
 from opledger.audit import verify
 from opledger.audit.parents import read_parents
 from opledger.errors import DamageError, UsageError
+from opledger.graph.builder import Builder
+from opledger.graph.executor import Executor
 from opledger.storage import layout
 from opledger.storage.identity import trusted_keys
 from opledger.storage.limits import LIMITS
 from opledger.storage.medium import UnreachableError
 from opledger.storage.shelf import Shelf
 from opledger.storage.store import Store
-from tests.commands import OPLEDGER, opledger, script
+from tests.analysis.traces.made import Trace
+from tests.commands import OPLEDGER, opledger, script, sql
+from tests.graph.networks import Onnx
 from tests.s3 import BUCKET, SECRET
 from tests.simulator import Simulator, small_run
 
@@ -117,6 +123,21 @@ def test_a_url_that_is_no_ledger_is_refused_and_not_repeated(url):
     assert "hunter2" not in str(refusal.value)
 
 
+@pytest.mark.parametrize(
+    ("options", "problem"),
+    [
+        ("endpoint_override=", "endpoint_override in the ledger's URL is empty"),
+        ("endpoint_override=:9000", "must be http"),
+        ("endpoint_override=key:hunter2@127.0.0.1:9", "must be http"),
+        ("endpoint_override=127.0.0.1:9&scheme=ftp", "must be http"),
+    ],
+)
+def test_an_endpoint_that_is_empty_or_holds_a_key_is_refused(options, problem):
+    with pytest.raises(UsageError, match=problem) as refusal:
+        Store(f"s3://bucket/x?{options}")
+    assert "hunter2" not in str(refusal.value)
+
+
 def test_a_shelf_gives_back_the_right_bytes_or_none_and_stays_within_its_room(tmp_path):
     rng, shelf, held = random.Random(0), Shelf(1000, tmp_path), {}
     for _ in range(3000):
@@ -180,6 +201,41 @@ def test_each_command_says_of_s3_what_it_says_of_a_folder(s3, folder):
         "missing",
         "altered-segment",
     ]
+
+
+def test_statements_are_signed_into_s3(s3, folder):
+    ledger, m = s3.ledger(), Onnx(x=("N", 2))
+    m.save("m.onnx", m("MatMul", "x", m.constant(np.eye(2, dtype=np.float32))))
+    np.save("x.npy", np.float32([[1, 0]]))
+    np.save("y.npy", [0])
+    Path("traces").mkdir()
+    (trace := Trace()).mm()
+    trace.save(Path("traces/rank0.json"))
+    for words in (
+        ["attest", "-n", 1],
+        ["certify", "m.onnx", "--inputs", "x.npy", "--labels", "y.npy", "--eps", 0.1],
+        ["import", "traces"],
+    ):
+        assert opledger(*words, "--ledger", ledger).status == 0, words
+    report = opledger("verify", ledger, "--json").json
+    purposes = {run["purpose"] for run in report["runs"]}
+    assert (report["ok"], purposes) == (True, {"attestation", "robustness", "imported"})
+    assert sql(ledger, "select certified from robustness") == [{"certified": 1}]
+
+
+def test_a_run_on_s3_gives_a_declaration_that_holds_the_next(s3, folder):
+    ledger, b = s3.ledger(), Builder()
+    model = b.model(b.input("x", (4, 8)) @ b.weight("w", np.ones((8, 8), "f")))
+
+    def run(**options):
+        with record(ledger, **options) as session:
+            Executor(*model)(x=np.ones((4, 8), "f"))
+        return session
+
+    run()
+    declared = opledger("declare", ledger, "-o", "step.graph", "--json")
+    assert (declared.status, declared.json["flops"]) == (0, 2 * 4 * 8 * 8)
+    assert run(declaration="step.graph").ok
 
 
 def test_a_url_can_name_the_endpoint_and_a_store_carries_no_key(s3, monkeypatch):
