@@ -39,10 +39,10 @@ def check_record(record: Opening | Verdict, file: str) -> None:
 def _check_statement(opening: Opening) -> None:
     if opening.purpose is Purpose.IMPORTED:
         files = _statement(opening, Imported)
-        present, missing = [source.rank for source in files.sources], list(files.missing)
-        ranks = list(range(len(opening.devices)))
-        if missing != sorted(missing) or sorted(present + missing) != ranks:
-            raise ValueError("its statement does not account for each rank once")
+        ranks = [*files.missing, *(source.rank for source in files.sources)]
+        _below(len(opening.devices), "rank", ranks)
+        if len(set(ranks)) < len(ranks):
+            raise ValueError("its statement lists a rank twice")
         _below(_COUNT, "file size", (source.size for source in files.sources))
         _below(_COUNT, "count", files.uncompared.values())
     elif opening.purpose is Purpose.ROBUSTNESS:

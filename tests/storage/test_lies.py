@@ -56,9 +56,8 @@ FALSE_STATEMENTS = {
     "a negative radius": (0, (*STATED, "radius"), -1.0, "impossible radius"),
     "a range that runs backward": (0, (*STATED, "clip"), [1.0, 0.0], "radius or range"),
     "no sources": (1, STATED[:-1], b"\x90", "missing or malformed"),
-    "a rank missing twice": (1, (*STATED, "missing"), [2, 2], "each rank once"),
-    "a rank left out": (1, (*STATED, "missing"), [], "each rank once"),
-    "a rank outside the run": (1, (*STATED, "sources", 0, "rank"), -1, "each rank once"),
+    "a rank missing twice": (1, (*STATED, "missing"), [2, 2], "a rank twice"),
+    "a rank outside the run": (1, (*STATED, "sources", 0, "rank"), -1, "impossible rank"),
     "a negative count": (1, (*STATED, "uncompared"), {"send": -5}, "impossible count"),
 }
 
