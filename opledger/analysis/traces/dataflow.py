@@ -7,17 +7,11 @@ over all of its storage, and memory from before the trace has no writer.
 from collections.abc import Sequence
 from typing import Any
 
-from opledger.analysis.traces.operands import Tensor
+from opledger.analysis.traces.operands import Tensor, value_of
 from opledger.recorder.pieces import MAX_PIECES, Pieces
 
 Values = tuple[list[Any], list[Any]]
 """A node's inputs and its outputs."""
-
-
-def value_of(tensor: Tensor, values: Any) -> Any:
-    for at in tensor.path:
-        values = values[at]
-    return values
 
 
 class Dataflow:

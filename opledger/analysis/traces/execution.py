@@ -7,9 +7,17 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from opledger.analysis.traces.dataflow import Dataflow, value_of
+from opledger.analysis.traces.dataflow import Dataflow
 from opledger.analysis.traces.nodes import Nodes
-from opledger.analysis.traces.operands import Side, Tensor, argument, decode_sides, flatten
+from opledger.analysis.traces.operands import (
+    MALFORMED,
+    Side,
+    Tensor,
+    argument,
+    decode_sides,
+    flatten,
+    value_of,
+)
 from opledger.analysis.traces.outline import Chosen, Outline, Role
 from opledger.analysis.traces.reading import MOVES, Reading, Rows
 from opledger.analysis.traces.schemas import Schema, parse_schema
@@ -20,7 +28,6 @@ from opledger.storage.rows import Note
 
 _LONGEST_LIST = 4096
 _OPAQUE = Count(Category.OPAQUE, 0)
-_MALFORMED = (ValueError, TypeError, LookupError, ArithmeticError, RecursionError)
 
 
 class _Step(NamedTuple):
@@ -44,7 +51,7 @@ def read_trace(path: Path, rows: Rows) -> Reading:
         for chosen in outline.chosen():
             try:
                 translator.take(chosen)
-            except _MALFORMED:
+            except MALFORMED:
                 reading.unreadable += 1
             rows.settle()
     rows.settle(at_end=True)

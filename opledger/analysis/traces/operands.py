@@ -10,6 +10,9 @@ from msgspec import Raw, Struct
 
 from opledger.graph import Argument, TensorSpec
 
+MALFORMED = (ValueError, TypeError, LookupError, ArithmeticError, RecursionError)
+"""What reading a damaged node may raise."""
+
 _SPELLINGS = {
     "float32": "float",
     "float64": "double",
@@ -86,6 +89,12 @@ def _walk(value: Any, shape: Any, stride: Any, types: Iterator[str], path: tuple
     return Tensor(TensorSpec(dtype_named(name), tuple(shape)), path, span)
 
 
+def value_of(tensor: Tensor, values: Any) -> Any:
+    for at in tensor.path:
+        values = values[at]
+    return values
+
+
 def flatten(found: Any) -> list[Tensor]:
     if isinstance(found, list):
         return [tensor for item in found for tensor in flatten(item)]
@@ -97,3 +106,12 @@ def argument(found: Any) -> Argument:
 
 
 decode_sides = msgspec.json.Decoder(tuple[Side, Side]).decode
+
+
+def is_storeless(operands: bytes) -> bool:
+    """Whether a node's first result is a tensor on no device, as a batched or a sparse one is."""
+    if b'""' not in operands:
+        return False
+    outputs = decode_sides(operands)[1]
+    results = flatten(outputs.tensors(1))
+    return bool(results) and value_of(results[0], (None, outputs.values))[5] == ""

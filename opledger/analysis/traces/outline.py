@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opledger.analysis.traces.nodes import ID_BITS, Node
+from opledger.analysis.traces.operands import MALFORMED, is_storeless
 from opledger.analysis.traces.reading import PHASES
 from opledger.analysis.traces.schemas import parse_schema
 from opledger.graph import Category
@@ -44,6 +45,8 @@ class Role(IntEnum):
     CALL = auto()
     ALLOCATION = auto()
     COUNTED = auto()
+    STORELESS = auto()
+    """A counted op whose result has no memory. Under `vmap` its shapes are those of one sample."""
     FUSABLE = auto()
     """A composite op with a formula. On some devices it has a kernel of its own."""
     OPAQUE = auto()
@@ -120,13 +123,15 @@ class Outline:
                 operands = node.operands() if role >= Role.GROUPS else b""
                 if role is Role.RECORD and any(word in operands for word in _NO_CALL):
                     role = Role.LABEL
+                elif role is Role.COUNTED and is_storeless(operands):
+                    role = Role.STORELESS
                 title = titles.setdefault(schema or node.name, len(titles)) if operands else -1
                 thread = threads.setdefault(tid, len(threads)) << ID_BITS
                 # The autograd node that it made, or in backward the one that it ran.
                 maker = threads.setdefault(origin, len(threads)) << ID_BITS if origin else thread
                 number = maker | seq if seq >= 0 else -1
                 self._columns.fromlist([thread | node.id, thread | parent, number, role, title])
-            except (KeyError, TypeError, OverflowError):
+            except MALFORMED:
                 malformed += 1
                 continue
             kept.append(operands)
@@ -154,7 +159,10 @@ class Outline:
         # Autocast and tensor subclasses run an op again, on the operands that are really used.
         hollow = tree.holds(is_call | (role == Role.PYTHON)) | tree.holds_alike(title)
         hollow |= tree.holds(is_record) & ~is_call
-        whole = ((role == Role.COUNTED) | is_call) & ~hollow
+        storeless = role == Role.STORELESS
+        is_counted = storeless | (role == Role.COUNTED)
+        hollow |= storeless & tree.holds(is_counted)
+        whole = (is_counted | is_call) & ~hollow
         rows = whole | (role == Role.KERNEL) | ((role == Role.OPAQUE) & ~hollow)
         fused = (role == Role.FUSABLE) & ~hollow & ~tree.holds(rows | (role == Role.FUSABLE))
         compiled = role == Role.COMPILED

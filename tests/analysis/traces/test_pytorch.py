@@ -69,6 +69,23 @@ def test_a_training_step_counts_as_the_recorder_counts_it(make, load, tmp_path):
     assert sql(found["ledger"], query) == sql(tmp_path / "recorded", query)
 
 
+def test_ops_under_vmap_count_for_every_sample(load, tmp_path):
+    weight, batch = torch.ones(4, 4), torch.ones(7, 4, 4)
+    sparse = weight.to_sparse()
+
+    def step():
+        torch.func.vmap(lambda x: torch.addmm(x, x @ x, weight).mv(x[0]).relu())(batch)
+        torch.func.vmap(torch.func.grad(lambda x: (x @ x).sum()))(batch)
+        sparse @ weight
+
+    with observed(tmp_path / "trace.json"):
+        step()
+    with opledger.record(tmp_path / "recorded"):
+        step()
+    query = "select op, sum(flops) from ops where flops > 0 group by all order by all"
+    assert sql(load(tmp_path / "trace.json")["ledger"], query) == sql(tmp_path / "recorded", query)
+
+
 @pytest.mark.skipif(
     torch.__version__.partition("+")[0] not in KINDS_FILE.read_text().partition("\n")[0],
     reason="the table of kinds was written with another PyTorch",
