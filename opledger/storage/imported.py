@@ -19,6 +19,7 @@ class Standing(Struct, frozen=True, array_like=True):
 
     `kind` is that of its first unfinished call, or else of its last. `mutual` is its first
     unfinished call of a kind that no member can finish before all have begun it, or 0.
+    Unless `listed`, the stream names only the ranks that used the group, which may have more.
     """
 
     stream: str
@@ -26,6 +27,7 @@ class Standing(Struct, frozen=True, array_like=True):
     finished: int
     kind: str = "a call"
     mutual: int = 0
+    listed: bool = True
 
 
 class Source(Struct, frozen=True, omit_defaults=True):

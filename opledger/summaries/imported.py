@@ -66,7 +66,7 @@ def _stalls(run: Imported, explained: bool) -> list[Finding]:
 
     found = [*_overtaken(streams), *_idle(streams, BitMap(oldest))]
     if not found and not explained:
-        found = _gridlock(streams, oldest, len(run.sources) + len(run.missing))
+        found = _gridlock(streams, oldest, run)
     return found
 
 
@@ -106,12 +106,15 @@ def _idle(streams: Streams, blocked: BitMap) -> Iterator[Finding]:
             yield finding
 
 
-def _gridlock(streams: Streams, oldest: dict[int, str], devices: int) -> list[Finding]:
+def _gridlock(streams: Streams, oldest: dict[int, str], run: Imported) -> list[Finding]:
     """Every rank that matters waits. Each is taken to be in its oldest unfinished call."""
     inside: dict[tuple[str, int], dict[int, Standing]] = defaultdict(dict)
     for rank, stream in oldest.items():
         inside[stream, streams[stream][rank].finished][rank] = streams[stream][rank]
-    calls, unseen, whole = [], [], []
+    devices, dumped = len(run.sources) + len(run.missing), [s for s in run.sources if not s.cut]
+    free = BitMap(range(devices)) - BitMap(oldest)
+    undumped = free - BitMap(source.rank for source in dumped)
+    calls, unseen, whole, unlisted = [], [], [], []
     for (stream, number), present in sorted(inside.items()):
         sides, call = streams[stream], f"call {number + 1} on stream {stream}"
         absent = BitMap(r for r, own in sides.items() if own.finished <= number) - BitMap(present)
@@ -119,8 +122,11 @@ def _gridlock(streams: Streams, oldest: dict[int, str], devices: int) -> list[Fi
             calls.append(_pending(stream, number, present, absent))
         elif others := BitMap(members(stream, devices)) - BitMap(sides):
             unseen.append((call, BitMap(present), others))
-        else:
+        elif all(own.listed for own in sides.values()):
             whole.append((call, BitMap(present)))
+        else:
+            # A member that made an earlier call would be known, unless its dump is lost.
+            unlisted.append(_unlisted(call, (undumped if number else free) - BitMap(sides)))
     if whole:
         message = "Every member has reached {}, and it has not finished on {}. A link may be down."
         return [Finding("stalled", message.format(c, name_ranks(r)), tuple(r)) for c, r in whole]
@@ -128,9 +134,22 @@ def _gridlock(streams: Streams, oldest: dict[int, str], devices: int) -> list[Fi
         # One that died is awaited by a whole group, and its innocent neighbours by few.
         most = max(len(present) for _, present, _ in unseen)
         calls_at, ranks = zip(*((c, o) for c, p, o in unseen if len(p) == most), strict=True)
-        message = f"Only {name_ranks(unite(ranks))}, with no whole dump, may be missing from"
-        return [Finding("stalled", f"{message} {calls_at[0]}.", tuple(unite(ranks)))]
-    return _blame(calls, BitMap())
+        suspects = unite(ranks)
+        message = f"Only {name_ranks(suspects)}, with no whole dump, may be missing from"
+        message += f" {calls_at[0]}."
+        if others := undumped - suspects:
+            message += f" The cause may lie further back: {name_ranks(others)} left none either."
+        return [Finding("stalled", message, tuple(suspects))]
+    return unlisted or _blame(calls, BitMap())
+
+
+def _unlisted(call: str, suspects: BitMap) -> Finding:
+    message = f"The dumps do not list the members of {call}, which has not finished."
+    if suspects:
+        message += f" Of the ranks that they tell of, only {name_ranks(suspects)} may be missing."
+    else:
+        message += " A member may have left no dump or be in another call, or a link may be down."
+    return Finding("stalled", message, tuple(suspects))
 
 
 def _pending(stream: str, number: int, present: dict[int, Standing], absent: BitMap) -> Pending:

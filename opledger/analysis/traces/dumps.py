@@ -233,6 +233,8 @@ def _describe(entry: _Entry, title: re.Match[str], is_done: bool) -> tuple[Sight
         )
     )
     kind = kind_named(title[2])
+    if kind == "scatter" and title[1] != "gloo":  # NCCL passes its two sides the other way round.
+        inputs, outputs = outputs, inputs
     call = Sighting(entry.process_group[0], kind, peer=int(title[4]) if title[4] else None)
     # A dump has no splits, and the totals of an all-to-all differ from rank to rank.
     if kind not in ("barrier", "all_to_all"):

@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Mapping
 
+from msgspec.structs import replace
+
 from opledger.analysis.traces.dumps import Dump, Tally
 from opledger.analysis.traces.partners import Partners, Team
 from opledger.errors import UsageError
@@ -25,10 +27,13 @@ def line_up(
     whole = {rank: dump for rank, dump in dumps.items() if not dump.cut}
     partners = _partners(whole, world)
     streams: dict[tuple[Team, Ends], dict[int, Tally]] = defaultdict(dict)
+    unlisted = set()
     for rank, dump in whole.items():
         for (key, ends), tally in dump.tallies.items():
             if (team := partners.teams.get((rank, key))) and max(ends or [0]) < len(team.ranks):
                 streams[team, ends][rank] = tally
+                if not ends and not dump.groups[key].ranks:
+                    unlisted.add((team, ends))
     with_messages = {team for team, ends in streams if ends}
     partners.unpaired = {
         team
@@ -58,7 +63,7 @@ def line_up(
         if len({number for side in sides.values() for number in (side.made, side.finished)}) > 1:
             for rank, side in sides.items():
                 age = tallies[rank].age if side.finished < side.made else _NO_END
-                found[rank].append((age, side))
+                found[rank].append((age, replace(side, listed=(team, ends) not in unlisted)))
     in_order = {rank: sorted(own, key=lambda each: each[0]) for rank, own in found.items()}
     return partners, {rank: tuple(side for _, side in own) for rank, own in in_order.items()}
 

@@ -122,6 +122,42 @@ def test_on_gloo_a_call_that_timed_out_looks_finished(load, tmp_path):
     assert load(folder)["faults"] == [("stalled", [2])]
 
 
+UNLISTED = {
+    "a member never came to a group's first call": ([[DONE, waits("1")], [DONE]], [1]),
+    "a member left no dump": ([[DONE, waits("1")], None, [DONE, OPEN]], [1]),
+    "a member's dump is lost, and another rank is idle": (
+        [[DONE, ("1", "barrier", True), waits("1")], None, [DONE]],
+        [1],
+    ),
+    "the highest rank left no dump": ([[DONE, OPEN]] * 2, []),
+}
+
+
+@pytest.mark.parametrize("case", UNLISTED)
+def test_on_gloo_a_group_may_have_members_that_no_dump_shows(case, load, tmp_path):
+    def as_gloo(dump):
+        dump["pg_config"] = {"": {"ranks": "[]"}}
+        for entry in dump["entries"]:
+            name, is_done = entry["process_group"][0], entry.pop("state") == "completed"
+            entry["process_group"] = name, "default_pg" if name == "0" else "undefined"
+            entry.update(profiling_name="gloo:all_reduce", retired=is_done)
+
+    calls, culprits = UNLISTED[case]
+    for file in save_dumps(tmp_path / "job", {}, calls).iterdir():
+        edit(file, as_gloo)
+    faults = load(tmp_path / "job")["faults"]
+    assert [devices for code, devices in faults if code != "incomplete"] == [culprits]
+
+
+@pytest.mark.parametrize(("size", "faults"), [(4, []), (5, [("call-mismatch", [3])])])
+def test_nccl_lists_what_a_scatter_receives_as_its_input(size, faults, load, tmp_path):
+    calls = [[("0", "scatter", True, each)] for each in (4, 4, 4, size)]
+    for file in save_dumps(tmp_path / "job", GROUPS, calls).iterdir():
+        sizes, dtypes = ([[4]] * 4, ["Float"] * 4) if file.name[-1] == "0" else ([[0]], ["Float"])
+        edit(file, lambda d: d["entries"][0].update(output_sizes=sizes, output_dtypes=dtypes))  # noqa: B023
+    assert load(tmp_path / "job")["faults"] == faults
+
+
 @pytest.mark.parametrize(("finished", "culprit"), [(1, 1), (2, 0)])
 def test_counters_place_a_rank_whose_dump_lists_no_call(finished, culprit, load, tmp_path):
     folder = save_dumps(tmp_path / "job", {"0": [0, 1], "12": [1], "7": [1]}, [[DONE, OPEN], []])

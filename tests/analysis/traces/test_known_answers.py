@@ -75,6 +75,11 @@ def test_ranks_that_died_without_a_dump_are_blamed(job, load):
     ]
 
 
+def test_a_blame_on_few_dumps_says_that_the_cause_may_be_elsewhere(load):
+    stall = load(dumps("lock_gil_1st")[3])["findings"][0]
+    assert "may lie further back: ranks 0-2,4-10,12-15" in stall["message"]
+
+
 def test_an_import_is_labelled_and_claims_no_proof(load):
     file = trace("linear_1.0.1.json.gz")
     found = load(file)
