@@ -8,7 +8,7 @@ from opledger.analysis.traces.reading import Reading
 from opledger.errors import UsageError
 from opledger.storage.limits import LIMITS
 
-_RANK = re.compile(r"rank[-_= ]?(\d{1,9})(?!\.?\d)", re.IGNORECASE | re.ASCII)
+_RANK = re.compile(r"rank[-_= ]?(\d{1,9})(?!\d)", re.IGNORECASE | re.ASCII)
 
 
 def assign_ranks(readings: Sequence[Reading], ends_in_rank: bool) -> tuple[list[int], int]:
@@ -33,8 +33,8 @@ def assign_ranks(readings: Sequence[Reading], ends_in_rank: bool) -> tuple[list[
         )
         if (rank := next((guess for guess in guesses if guess is not None), None)) is None:
             raise UsageError(
-                f"Nothing tells which rank wrote {reading.path}. Put the rank in each file's name, "
-                "as in rank3.json."
+                f"Nothing tells which rank wrote {reading.path}. Give one job's files, with the "
+                "rank in each name, as in rank3.json."
             )
         ranks.append(rank)
 

@@ -1,9 +1,10 @@
 """Importing: reading every file, and only then sealing and auditing a run."""
 
+import contextlib
 import os
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, pairwise
 from typing import Any
 
@@ -18,10 +19,13 @@ from opledger.analysis.traces.reading import Reading, Rows
 from opledger.analysis.traces.standings import line_up
 from opledger.audit import Charter, Coordinator, Run, open_run
 from opledger.errors import UsageError
+from opledger.storage import layout
 from opledger.storage.chain import Chain
+from opledger.storage.drain import Batch
 from opledger.storage.hashing import hash_path
 from opledger.storage.identity import identity
 from opledger.storage.imported import Format, Imported, Source, Standing
+from opledger.storage.medium import UnreachableError
 from opledger.storage.policy import Policy
 from opledger.storage.records import Enrolled, Exit, Head, Purpose, pack, public_key, sign
 from opledger.storage.rows import text
@@ -29,6 +33,9 @@ from opledger.storage.segment import fitting
 from opledger.storage.store import Store
 from opledger.summaries import Device, Devices, Summary
 from opledger.summaries.device import BUDGET
+
+PATIENCE = 30
+"""Seconds without an upload, after which the rest stays in the spool."""
 
 
 def import_files(
@@ -62,9 +69,11 @@ def import_files(
             )
             charter = Charter(policy, purpose=Purpose.IMPORTED, statement=pack(statement))
             return _seal(store, key, charter, statement, readings, partners)
+    except UsageError:
+        raise
     except OSError as error:
-        places = f"{store.location}, or scratch files in {tempfile.gettempdir()}"
-        raise UsageError(f"Cannot write {places}: {error.strerror}.") from error
+        place = f"scratch files in {tempfile.gettempdir()}"
+        raise UsageError(f"Cannot write {place}: {error.strerror}. Set TMPDIR.") from error
 
 
 def _source(rank: int, reading: Reading, standings: tuple[Standing, ...]) -> Source:
@@ -94,6 +103,12 @@ class _Scribe:
         budget = BUDGET // len(run.opening.devices)
         self._device = Device(rank, run.opening, self.chain.segment, budget)
 
+    def write(self, batches: Iterator[Batch], end: Exit | None) -> None:
+        parts = (part for batch in batches for part in fitting(batch))
+        for part, following in pairwise(chain(parts, [None])):
+            assert part
+            self.chain.append(part, self.key, None if following else end)
+
     def cut(self) -> Head:
         self._device.cut_at(self.chain.heads[-1].segments)
         return self.chain.heads[-1]
@@ -120,19 +135,38 @@ def _seal(
     roster = [Enrolled(public_key(scribe.key), kind) for scribe in scribes]
     name = statement.sources[0].name + f" and {len(readings) - 1:,} more" * (len(readings) > 1)
     run = Run(store, open_run(store, key, name, coordinator.enrol(), roster, charter).run)
-    for rank, scribe in enumerate(scribes):
-        scribe.start(store, run, rank)
-        if reading := readings.get(rank):
-            # Only a trace that was closed tells of a rank that reached its end.
-            is_closed = statement.format is Format.EXECUTION_TRACE and not reading.cut
-            batches = reading.rows.batches(partners.placer(rank, reading, Counter()))
-            parts = (part for batch in batches for part in fitting(batch))
-            for part, following in pairwise(chain(parts, [None])):
-                assert part
-                scribe.chain.append(
-                    part, scribe.key, Exit(0) if is_closed and not following else None
-                )
-    coordinator.start(store, run.id, Devices.local(scribes))
-    coordinator.audit(None)
+    with _staged(store, run.id) as near:
+        for rank, scribe in enumerate(scribes):
+            scribe.start(near, run, rank)
+            if reading := readings.get(rank):
+                # Only a trace that was closed tells of a rank that reached its end.
+                is_closed = statement.format is Format.EXECUTION_TRACE and not reading.cut
+                batches = reading.rows.batches(partners.placer(rank, reading, Counter()))
+                scribe.write(batches, Exit(0) if is_closed else None)
+        coordinator.start(near, run.id, Devices.local(scribes))
+        coordinator.audit(None)
     run.follow()
     return run
+
+
+@contextlib.contextmanager
+def _staged(store: Store, run: str) -> Iterator[Store]:
+    """A remote run is made on local disk and then spooled, so that an outage cannot halve it."""
+    if not store.medium.remote:
+        yield store
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        near, far, opening = Store(folder), store.spooled(), layout.opening(run)
+        near.create(opening, store.read(opening))
+        yield near
+        files = [*near.files(layout.segments(run)), *near.files(layout.records(run))]
+        # Segments, then their seals, then the verdict.
+        for file in sorted(files, key=lambda file: file.startswith(layout.verdicts(run))):
+            if file != opening:
+                far.create(file, near.read(file))
+    while waiting := far.backlog:
+        try:
+            far.flush(PATIENCE)
+        except UnreachableError:
+            if far.backlog == waiting:
+                raise

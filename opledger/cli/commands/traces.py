@@ -40,7 +40,7 @@ def export(
         str | None, typer.Option(metavar="RANKS", help="Only these, such as 0-7,12.")
     ] = None,
     start: Annotated[
-        float, typer.Option("--from", metavar="SECONDS", help="Counted from the run's first op.")
+        float, typer.Option("--from", metavar="SECONDS", help="From those devices' first op.")
     ] = 0,
     end: Annotated[
         float | None, typer.Option("--to", metavar="SECONDS", help="Leave out the ops after this.")

@@ -155,6 +155,23 @@ def test_an_empty_file_is_a_rank_that_crashed(load, tmp_path):
     assert load(folder)["faults"] == [("incomplete", [1])]
 
 
+def test_a_rank_in_a_name_may_be_followed_by_a_time(load, tmp_path):
+    folder = job(tmp_path / "job", [[(4,)], [(5,)], [(4,)]], {})
+    for rank in range(3):
+        (folder / f"et_{rank}.json").rename(folder / f"rank-{rank}.17000009.json")
+    assert load(folder)["faults"] == [("call-mismatch", [1])]
+
+
+def test_a_full_disk_is_named(tmp_path, monkeypatch):
+    def fail(*args):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr("opledger.storage.folder.Folder.create", fail)
+    monkeypatch.setattr(Store, "prepare", lambda store: None)
+    with pytest.raises(UsageError, match="No space left"):
+        import_files([products(1).save(tmp_path / "t.json")], Store(tmp_path / "ledger"))
+
+
 def archive():
     with tarfile.open(fileobj=(data := io.BytesIO()), mode="w:gz") as tar:
         tar.addfile(tarfile.TarInfo("trace.json"))
