@@ -59,8 +59,7 @@ def read_policy(path: str | os.PathLike[str]) -> Policy:
             text = file.read(_MAX_BYTES + 1)
         if len(text) > _MAX_BYTES:
             raise ValueError("it is larger than 1 MiB")
-        # As a float, 1e25 would be 10000000000000000905969664.
-        given = tomllib.loads(text, parse_float=_exact)
+        given = _parse(text)
         if not given:
             raise ValueError("it sets nothing")
         return Policy(**{key: _setting(key, value) for key, value in given.items()})
@@ -77,6 +76,11 @@ def whole_number(value: object, what: str) -> int:
     """A count of FLOPs, as an integer or as text such as `1e25` or `10_000`."""
     try:
         number = Decimal(value if isinstance(value, str | Decimal) else str(value))
+        if re.fullmatch(r"[1-9]\d{0,2}\.000", str(number)):
+            raise UsageError(
+                f"For {what}, '{value}' could mean {number:.0f} or {number:.0f}000. "
+                "Write it without the dot."
+            )
         if 0 <= number < 10**38 and number == number.to_integral_value():
             return int(number)
     except InvalidOperation:
@@ -101,6 +105,19 @@ def share(value: object, what: str) -> float:
         if 0 <= (number := float(text.removesuffix("%")) / (100 if "%" in text else 1)) <= 1:
             return number
     raise UsageError(f"{what} needs a share from 0 to 1, such as 0.01 or 1%, and not '{value}'.")
+
+
+def _parse(text: str) -> dict[str, Any]:
+    try:
+        # As a float, 1e25 would be 10000000000000000905969664.
+        return tomllib.loads(text, parse_float=_exact)
+    except tomllib.TOMLDecodeError as error:
+        at = re.search(r"at line (\d+), column \d+\)$", str(error))
+        line = text.split("\n")[int(at[1]) - 1] if at else text.rstrip().rpartition("\n")[2]
+        raise ValueError(
+            f"{error}: {line[:200]!r}. In TOML, write numbers as 1e25 or 10_000, text in "
+            '"straight quotes", and each key once'
+        ) from error
 
 
 def _exact(number: str) -> Decimal:

@@ -48,3 +48,19 @@ def test_an_op_that_is_not_spelt_as_in_the_log_is_refused(read, op):
 @pytest.mark.parametrize("op", ["mm", "aten.mm", "aten.*", "*", "[bm]m"])
 def test_an_op_is_a_name_or_a_pattern(read, op):
     assert read(f'allowed_ops = ["{op}"]').allows_op("aten.mm")
+
+
+@pytest.mark.parametrize("number", ["10.000", '"10.000"'])
+def test_a_dot_that_may_group_thousands_is_not_guessed_at(read, number):
+    with pytest.raises(UsageError, match="could mean 10 or 10000"):
+        read(f"max_run_flops = {number}")
+    assert read("max_run_flops = 10.000e3").max_run_flops == 10_000
+
+
+@pytest.mark.parametrize("value", ["10,000", "10^25", "\u201c1e25\u201d", "\xa01e25", "[1", ""])
+@pytest.mark.parametrize("end", ["", "\r\n"])
+def test_a_line_that_is_no_toml_is_quoted_with_advice(read, value, end):
+    line = f"max_run_flops = {value}"
+    with pytest.raises(UsageError, match="write numbers as 1e25") as raised:
+        read(f'name = "a"\r\n{line}{end}')
+    assert repr(line.rstrip())[:-1] in str(raised.value)
