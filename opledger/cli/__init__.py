@@ -23,7 +23,8 @@ app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
+    # The width is for help that is piped. At 80 columns most summaries are cut short.
+    context_settings={"help_option_names": ["-h", "--help"], "terminal_width": 120},
     rich_markup_mode="rich" if sys.stdout.isatty() else None,
 )
 

@@ -35,6 +35,11 @@ from opledger.storage.policy import read_policy
 from opledger.storage.records import Purpose
 from opledger.storage.store import Store
 
+_NO_ROOT = (
+    "a latest run that was deleted whole, or a ledger that its signer wrote again, would pass too. "
+    "Ask for the root that the run printed."
+)
+
 
 def verify_ledger(
     ledger: str,
@@ -64,6 +69,8 @@ def verify_ledger(
         print_json(report_json(report))
     else:
         show_report(report, against_root=root is not None)
+        if report.ok and trust and root is None:
+            say(out, "No --root:", "yellow", _NO_ROOT)
     return int(not report.ok)
 
 
