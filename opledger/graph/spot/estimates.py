@@ -109,6 +109,11 @@ def pointwise(precision: Precision, op: str, *operands: Any) -> Estimate:
     """Two roundings to the result's format: a scalar may be rounded before it is used."""
     exact, magnitude = POINTWISE[op](*operands)
     scale = magnitude * (2 * precision.unit + _FUNCTION * precision.working)
+    # That can do far more: 0.9999 is 1 in float16, and a threshold can move past a value.
+    rounded = FORMATS[precision.result].rounded
+    if any(type(x) is float and rounded(x) != x for x in operands):
+        moved, _ = POINTWISE[op](*(rounded(x) if type(x) is float else x for x in operands))
+        scale = scale + np.where(np.isfinite(moved), abs(moved - exact), 0)
     return Estimate(exact, scale, magnitude + sum(abs(x) for x in operands if type(x) is not str))
 
 

@@ -21,6 +21,10 @@ class Format(NamedTuple):
     """An absolute error that underflow explains, also where subnormal numbers are flushed."""
     largest: float
 
+    def rounded(self, value: float) -> float:
+        step = max(math.ldexp(self.roundoff, math.frexp(value)[1]), self.floor)
+        return float(np.round(value / step)) * step
+
 
 FORMATS = {
     "float64": Format(2.0**-52, 1e-290, 1.7e308),  # Twice its own, as the reference rounds too.
