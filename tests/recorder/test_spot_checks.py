@@ -1,3 +1,4 @@
+import contextlib
 import json
 import math
 import random
@@ -17,6 +18,7 @@ from opledger.storage.settings import Settings
 from tests.commands import opledger as command
 from tests.commands import spawn, sql
 from tests.recorder import wrong_kernels
+from tests.recorder.writers import WRITERS
 from tests.recorder.wrong_kernels import FAULTS, wrong_products
 from tests.simulator import Simulator
 
@@ -174,6 +176,8 @@ def test_scalars_that_are_rounded_before_they_are_used_raise_no_alarm(folder):
         1.7 ** torch.linspace(20, 60, 64, dtype=torch.bfloat16)
         x = torch.linspace(1000, 2000, 64).half()
         torch.mul(1e-7, x), torch.tensor(1e-7) * x, x * 1e-7, x / 1e5, torch.div(1e5, x)
+        0.9999 ** (30 * x), torch.add(0 * x, x, alpha=1e-7)
+        F.threshold(torch.full((8,), 0.1, requires_grad=True), 0.1, 0).sum().backward()
     assert session.ok
 
 
@@ -192,6 +196,45 @@ def test_precision_that_the_script_allows_is_in_the_log(folder, request):
         torch.randn(64, 64) @ torch.randn(64, 64)
     assert session.ok
     assert [check["operands"] for check in checks(session)] == ["bfloat16"]
+
+
+def test_the_precision_of_products_holds_for_what_is_made_of_them(folder, request):
+    request.addfinalizer(lambda: setattr(torch.backends.mkldnn.matmul, "fp32_precision", "none"))
+    torch.backends.mkldnn.matmul.fp32_precision = "bf16"
+    with opledger.record() as session:
+        x = torch.randn(1, 2, 8, 8)
+        F.conv2d(x, x), F.scaled_dot_product_attention(x, x, x)
+    assert [check["operands"] for check in checks(session)] == ["bfloat16"] * 2
+
+
+def test_a_product_with_out_is_checked_unless_it_overwrites_an_operand(folder):
+    with opledger.record(spot_check=1) as session:
+        x, y = torch.randn(8, 8), torch.randn(8, 8)
+        torch.mm(x, x, out=torch.empty(8, 8)), torch.addmm(y, x, x, out=y)
+    assert session.ok
+    assert [check["op"] for check in checks(session) if "entries" in check] == ["aten.mm"]
+    assert [g.subject for g in session.gaps if g.code == "unsampled"] == ["aten.addmm"]
+
+
+@pytest.mark.parametrize("writer", [*WRITERS, "process", "nobody"])
+def test_an_operand_that_is_written_meanwhile_is_a_gap(folder, monkeypatch, writer):
+    def late(value):
+        """Between the op and its sample."""
+        if not written:
+            written.append(writer)
+            if writer in WRITERS:
+                stack.enter_context(WRITERS[writer](weight))
+            else:
+                view[:] += 1
+        return value
+
+    monkeypatch.setattr(sampler, "_fetch", late)
+    with opledger.record() as session, contextlib.ExitStack() as stack:
+        weight, written = torch.ones(8, 8), []
+        view = (weight.share_memory_() if writer == "process" else weight).numpy()
+        torch.ones(8, 8) @ weight
+    assert [f.code for f in session.findings] == ["wrong-result"] * (writer == "nobody")
+    assert (("unsampled", "aten.mm") in {(g.code, g.subject) for g in session.gaps}) == session.ok
 
 
 def test_checks_leave_results_and_random_streams_alone(folder):

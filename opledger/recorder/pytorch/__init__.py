@@ -30,7 +30,7 @@ def hook(
     from opledger.recorder.pytorch.serialization import Serialization
     from opledger.recorder.pytorch.spot.sampler import Sampler
 
-    sampler = Sampler(journal, settings) if settings and settings.spot_check else None
+    sampler = Sampler(journal, memory, settings) if settings and settings.spot_check else None
     if sampler:
         patches.callback(sampler.close)
     mode = RecordingMode.onto(journal, memory, sampler)

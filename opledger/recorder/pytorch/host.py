@@ -12,6 +12,8 @@ from opledger.recorder.journal import BULK
 from opledger.recorder.patches import Patches
 from opledger.recorder.pytorch.mode import Mode
 from opledger.recorder.pytorch.serialization import Serialization
+from opledger.recorder.pytorch.tensors import tensors_in
+from opledger.storage.rows import Note
 
 
 def hook(mode: Mode, serialization: Serialization, patches: Patches) -> None:
@@ -25,6 +27,17 @@ def hook(mode: Mode, serialization: Serialization, patches: Patches) -> None:
         if is_real and tensor.numel() > BULK and not serialization.is_loading:
             journal.note("to-host", f"Tensor.{name}", list(filter(None, memory.read([tensor]))))
         return result
+
+    def rewrite(
+        name: str, method: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any
+    ) -> Any:
+        """A Python function is given each element, and what it returns is written with no op."""
+        blocks = list(filter(None, memory.read(tensors_in([tensor, args]))))
+        note = Note("to-host", f"Tensor.{name}") if tensor.numel() > BULK else None
+        try:
+            return method(tensor, *args, **kwargs)
+        finally:
+            memory.write(tensor, journal.join(blocks, note))
 
     def pack(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """The bytes that an object collective sends depend on the tensors in its object."""
@@ -48,5 +61,7 @@ def hook(mode: Mode, serialization: Serialization, patches: Patches) -> None:
         patches.wrap(owner, "get_rng_state", rng_state)
     for name in ("numpy", "tolist", "__dlpack__"):
         patches.wrap(Tensor, name, partial(export, name))
+    for name in ("apply_", "map_", "map2_"):
+        patches.wrap(Tensor, name, partial(rewrite, name))
     patches.wrap(torch.distributed.distributed_c10d, "_object_to_tensor", pack)
     patches.wrap(torch.distributed.distributed_c10d, "_tensor_to_object", unpack)

@@ -102,7 +102,7 @@ def logged(roles: Roles, run: Callable[..., Any], target: Target) -> Handler:
             seq = base // BLOCKS_PER_OP
             sampler.total += site.flops
             if seq >= sampler.end or site.weight > sampler.bars[seq % WINDOW]:
-                sampler.look(seq, site, roles, values, result)
+                sampler.look(seq, site, roles, values, result, blocks)
         return result
 
     return handle

@@ -90,7 +90,7 @@ _PAST_RESULTS = """
 _SAMPLE = f"""
     sampler.total += site.flops
     if seq >= sampler.end or site.weight > bars[seq % {WINDOW}]:
-        sampler.look(seq, site, roles, bind(args, kwargs), result)"""
+        sampler.look(seq, site, roles, bind(args, kwargs), result, blocks)"""
 
 
 def shortcut(roles: Roles, run: Callable[..., Any], target: Target, general: Handler) -> Handler:

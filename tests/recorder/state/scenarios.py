@@ -99,6 +99,34 @@ def closures_and_numpy_readers():
     shared += dist.get_rank()
 
 
+def sharpness_aware():
+    """SAM calls its closure with weights that each rank has moved in its own way."""
+
+    class Sharp(torch.optim.SGD):
+        @torch.no_grad()
+        def step(self, closure):
+            weights = self.param_groups[0]["params"]
+            kept = [weight.clone() for weight in weights]
+            torch._foreach_add_(weights, [torch.randn_like(each) for each in weights], alpha=0.01)
+            torch.enable_grad()(closure)()
+            torch._foreach_copy_(weights, kept)
+            super().step()
+
+    model = Parallel(mlp())
+    optimizer = Sharp(model.parameters())
+    for _ in range(3):
+        optimizer.step(lambda: model(batch()).sum().backward())
+
+
+def rescaled_rows_and_aliased_outputs():
+    model = Parallel(nn.Sequential(nn.Embedding(50, WIDTH, max_norm=1), mlp()))
+    optimizer = torch.optim.SGD(model.parameters())
+    for step in range(3):
+        model(torch.tensor([3 * step + dist.get_rank()])).sum().backward()
+        optimizer.step()
+    dist.all_gather([torch.zeros(4)] * 3, torch.full((4,), 1.0 + dist.get_rank()))
+
+
 def steps_of_their_own(how):
     model = Parallel(mlp())
     if how == "hook":

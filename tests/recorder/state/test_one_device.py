@@ -1,5 +1,6 @@
 """Snapshots and read-back where no replica can help."""
 
+import contextlib
 import gc
 import gzip
 import io
@@ -18,11 +19,13 @@ from torch import nn
 import opledger
 from opledger.audit import History
 from opledger.recorder import readback
+from opledger.recorder.pytorch import state as hooks
 from opledger.recorder.pytorch.state import messages, prints, snapshots, stamps
 from opledger.storage.store import Store
 from tests.commands import sql
 from tests.recorder.state.planted import flip, numpy_write
 from tests.recorder.workloads import batch, mlp, train
+from tests.recorder.writers import WRITERS
 
 
 def record(script, **options):
@@ -98,6 +101,55 @@ def test_a_write_inside_a_closure_is_found():
         optimizer.step(closure=lambda: (model(batch()).sum().backward(), flip(model[0].weight)))
 
     assert record(script)[0] == ["changed-without-op"]
+
+
+def test_an_optimizer_of_the_scripts_gets_the_arguments_that_it_was_given():
+    class Own(torch.optim.SGD):
+        def step(self, closure):
+            return closure
+
+    with opledger.record():
+        model = mlp()
+        assert Own(model.parameters()).step(model) is model
+
+
+def test_a_module_that_outlives_its_finalizer_is_no_error():
+    def script():
+        train(model := mlp(), steps=1)
+        model[0].__del__()
+        return model
+
+    kept = []
+    assert record(lambda: kept.append(script()))[0] == []
+
+
+def test_a_write_by_apply_is_no_finding():
+    def clip(weight):
+        weight.data.apply_(lambda value: max(value, 0))
+
+    assert trained(1, clip, 1)[0] == []
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+@pytest.mark.parametrize("during", ["look", "save"])
+def test_a_write_on_another_thread_is_no_finding(writer, during):
+    def script():
+        def meanwhile(result):
+            monkeypatch.undo()
+            stack.enter_context(WRITERS[writer](model[0].weight.detach()))
+            return result
+
+        model = mlp()
+        optimizer, at, exact = train(model, steps=1), prints.Prints.at, hooks.exact_hash
+        with contextlib.ExitStack() as stack, pytest.MonkeyPatch.context() as monkeypatch:
+            if during == "look":
+                monkeypatch.setattr(prints.Prints, "at", lambda places: at(meanwhile(places)))
+                optimizer.step()
+            else:
+                monkeypatch.setattr(hooks, "exact_hash", lambda span: meanwhile(exact(span)))
+                torch.save(model[0].weight, "weight.pt")
+
+    assert record(script)[0] == []
 
 
 def test_a_frozen_weight_is_looked_at_when_its_model_is_freed():

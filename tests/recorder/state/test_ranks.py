@@ -45,6 +45,8 @@ def test_an_honest_run_compares_every_step_and_every_call(ranks):
         "zero",
         "saves_at_different_steps",
         "closures_and_numpy_readers",
+        "sharpness_aware",
+        "rescaled_rows_and_aliased_outputs",
     ],
 )
 def test_honest_training_raises_no_alarm(ranks, scenario):

@@ -9,7 +9,15 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from opledger.graph.spot import Precision
-from opledger.recorder.pytorch.spot.cut import LONGEST, Cut, Named, Plan, precision_of, spaced
+from opledger.recorder.pytorch.spot.cut import (
+    LONGEST,
+    Cut,
+    Named,
+    Plan,
+    declared_precision,
+    precision_of,
+    spaced,
+)
 from opledger.recorder.pytorch.tensors import dtype_name
 
 _QUERY_BLOCK = 32
@@ -46,8 +54,10 @@ class _Head:
 
 def _precision(result: Tensor, stages: int = 1) -> Precision:
     """GPU kernels may scale an operand in its own format, and make float32 of three TF32 parts."""
+    if not result.is_cuda:
+        return declared_precision(result, result, "matmul", stages)
     operands = {"float32": "tf32x3"}.get(name := dtype_name(result.dtype), name)
-    return replace(precision_of(result, stages), operands=operands if result.is_cuda else None)
+    return replace(precision_of(result, stages), operands=operands)
 
 
 def _forward(named: Named, results: tuple[Any, ...], random: Random) -> Cut:

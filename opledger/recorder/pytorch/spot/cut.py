@@ -17,7 +17,8 @@ LONGEST = 1 << 22
 _TERMS = 1 << 19
 _SPLITS = 16
 """Partial sums that cuBLAS and cuDNN may store in half precision."""
-_LOWER = {"tf32": "tf32", "bf16": "bfloat16"}
+_LOWER = {"bf16": "bfloat16", "tf32": "tf32"}
+"""The coarsest first."""
 
 
 class Cut(NamedTuple):
@@ -62,7 +63,9 @@ def declared_precision(operand: Tensor, result: Tensor, op: str, stages: int = 1
     sums, operands = plain.sums, None
     if operand.dtype is torch.float32:
         backend = "cuda" if operand.is_cuda else "mkldnn"
-        operands = _LOWER.get(torch._C._get_fp32_precision_getter(backend, op))
+        # A convolution that the library does not take is run as a matrix product.
+        allowed = {torch._C._get_fp32_precision_getter(backend, each) for each in (op, "matmul")}
+        operands = next((name for key, name in _LOWER.items() if key in allowed), None)
     elif operand.is_cuda and operand.dtype in (torch.float16, torch.bfloat16):
         stages = max(stages, _SPLITS)
         if operand.dtype is torch.float16:

@@ -7,7 +7,8 @@ import contextlib
 import math
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from random import Random
 from typing import Any, NamedTuple
 
@@ -20,7 +21,9 @@ from opledger.graph import Category, Form, count
 from opledger.graph.spot import Sample, judge
 from opledger.graph.spot.precision import FORMATS
 from opledger.recorder.journal import Journal
+from opledger.recorder.memory import Memory
 from opledger.recorder.patches import require
+from opledger.recorder.pytorch.races import being_written, is_shared
 from opledger.recorder.pytorch.roles import Roles
 from opledger.recorder.pytorch.spot import attention, convolutions, products, rows
 from opledger.recorder.pytorch.spot.cut import Cut
@@ -53,6 +56,7 @@ class _Pending(NamedTuple):
     seq: int
     op: str
     cut: Cut
+    is_steady: Callable[[], bool]
     arrived: torch.cuda.Event
 
 
@@ -60,8 +64,9 @@ class Sampler:
     """The handlers call `look` if `seq >= end or site.weight > bars[seq % WINDOW]`, and before
     that add the site's FLOPs to `total`."""
 
-    def __init__(self, journal: Journal, settings: Settings) -> None:
+    def __init__(self, journal: Journal, memory: Memory, settings: Settings) -> None:
         self._journal = journal
+        self._memory = memory
         self._settings = settings
         self._lock = threading.RLock()
         self._pending: deque[_Pending] = deque()
@@ -75,8 +80,10 @@ class Sampler:
 
     @staticmethod
     def covers(roles: Roles) -> bool:
-        """An op that writes an argument has destroyed what it would be checked against."""
-        return roles.op in PLANS and not roles.writes
+        """An op that updates an argument has destroyed what it would be checked against."""
+        if roles.writes:
+            return roles.op in products.PLANS and set(roles.writes).isdisjoint(roles.reads)
+        return roles.op in PLANS
 
     def define(
         self, key: Any, roles: Roles, form: Form, values: Sequence[Any], result: Any
@@ -99,8 +106,15 @@ class Sampler:
         return site
 
     def look(
-        self, seq: int, site: Weighted, roles: Roles, values: Sequence[Any], result: Any
+        self,
+        seq: int,
+        site: Weighted,
+        roles: Roles,
+        values: Sequence[Any],
+        result: Any,
+        blocks: Sequence[int],
     ) -> None:
+        """`blocks` are those that its operands held before it ran."""
         with self._lock:
             if seq >= self.end:
                 self._draw(seq)
@@ -108,8 +122,10 @@ class Sampler:
             site.weight = float(site.flops)
             self._set_pace(seq)
             if is_due:
+                named = dict(zip(roles.names, values, strict=True))
+                is_steady = partial(self._is_steady, [values[at] for at in roles.reads], blocks)
                 with _no_dispatch(), _no_function(), torch.no_grad(), torch._C._DisableAutocast():
-                    self._sample(seq, roles.op, dict(zip(roles.names, values, strict=True)), result)
+                    self._sample(seq, roles.op, named, result, is_steady)
 
     def close(self) -> None:
         with self._lock, _no_dispatch(), _no_function():
@@ -131,7 +147,17 @@ class Sampler:
             self._bars[:] = self._draws * pace
             self._journal.event(CHECK, Pace(pace))
 
-    def _sample(self, seq: int, op: str, named: dict[str, Any], result: Any) -> None:
+    def _is_steady(self, operands: Sequence[Any], blocks: Sequence[int]) -> bool:
+        """Whether these are still what the op read. Actors use weights that a learner updates."""
+        tensors, busy = tensors_in(operands), being_written()
+        storages = (tensor.untyped_storage() for tensor in tensors)
+        if any(id(storage) in busy or is_shared(storage) for storage in storages):
+            return False
+        return set(self._memory.read(tensors)) <= set(blocks)
+
+    def _sample(
+        self, seq: int, op: str, named: dict[str, Any], result: Any, is_steady: Callable[[], bool]
+    ) -> None:
         try:
             cut = PLANS[op].cut(named, result, Random(self._derive(self._settings.seed, seq)))
             device = cut.result.device
@@ -140,11 +166,10 @@ class Sampler:
             self._journal.event(CHECK, SpotCheck(seq, op))
             return
         if device.type == "cpu":
-            self._log(seq, op, cut)
+            self._log(seq, op, cut, is_steady)
             return
-        self._pending.append(
-            _Pending(seq, op, cut, torch.cuda.current_stream(device).record_event())
-        )
+        was_steady, arrived = is_steady(), torch.cuda.current_stream(device).record_event()
+        self._pending.append(_Pending(seq, op, cut, lambda: was_steady, arrived))
         self._collect(leave=_IN_FLIGHT)
 
     def _collect(self, leave: int) -> None:
@@ -153,17 +178,20 @@ class Sampler:
             while self._pending and (
                 len(self._pending) > leave or self._pending[0].arrived.query()
             ):
-                seq, op, cut, arrived = self._pending.popleft()
+                seq, op, cut, is_steady, arrived = self._pending.popleft()
                 arrived.synchronize()
-                self._log(seq, op, cut)
+                self._log(seq, op, cut, is_steady)
 
-    def _log(self, seq: int, op: str, cut: Cut) -> None:
+    def _log(self, seq: int, op: str, cut: Cut, is_steady: Callable[[], bool]) -> None:
         settings = self._settings
         try:
             operands = tuple(map(_in_float64, cut.operands))
             sample = Sample(cut.kind, cut.precision, operands, _in_float64(cut.result))
             judged = judge(sample)
+            is_fair = not judged.is_wrong or is_steady()
         except Exception:
+            is_fair = False
+        if not is_fair:
             self._journal.event(CHECK, SpotCheck(seq, op))
             return
         key = self._derive(settings.secret, seq)

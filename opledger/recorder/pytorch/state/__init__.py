@@ -12,10 +12,11 @@ from opledger.recorder.files import Files
 from opledger.recorder.patches import Patches, require
 from opledger.recorder.pytorch.handlers import Handlers
 from opledger.recorder.pytorch.mode import RecordingMode, keep_from_dynamo
+from opledger.recorder.pytorch.races import being_written, is_shared
 from opledger.recorder.pytorch.scopes import OPTIMIZER_STEP
 from opledger.recorder.pytorch.state.messages import Messages
 from opledger.recorder.pytorch.state.outbox import Outbox
-from opledger.recorder.pytorch.state.prints import Span, exact_hash, on_host, span_of, whole
+from opledger.recorder.pytorch.state.prints import Span, exact_hash, span_of, whole
 from opledger.recorder.pytorch.state.replicas import Replicas
 from opledger.recorder.pytorch.state.snapshots import Snapshots
 from opledger.recorder.pytorch.state.stamps import Stamps
@@ -86,12 +87,14 @@ class _Witness:
 
     def claim(self, array: Any) -> Claim | None:
         span = _span(array)
-        if span is None or (on_host(span.storage) and span.storage.is_shared()):
+        if span is None or is_shared(span.storage):
             return None
         storage, blocks = weakref.ref(span.storage), blocks_of(span.storage, self._mark)
 
         def is_steady() -> bool:
-            return storage() is None or blocks_of(storage(), self._mark) == blocks
+            if (alive := storage()) is None:
+                return True
+            return id(alive) not in being_written() and blocks_of(alive, self._mark) == blocks
 
         return Claim(span.end - span.start, exact_hash(span), is_steady)
 

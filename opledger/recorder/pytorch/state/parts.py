@@ -72,6 +72,9 @@ def received(
     me, size = group.own, len(group.ranks)
     if not call.takes:
         return []
+    filled = [(id(storage), start) for storage, start, end in outputs if start < end]
+    if len(set(filled)) < len(filled):
+        raise ValueError("the outputs overwrite each other, as in `[tensor] * size`")
     if call.kind == "broadcast":
         return [Part(outputs)]
     if call.kind == "all_reduce":

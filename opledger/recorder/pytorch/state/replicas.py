@@ -9,6 +9,7 @@ from typing import Any
 
 from blake3 import blake3
 from torch import Tensor
+from torch.nn import Embedding, EmbeddingBag
 from torch.nn.parallel import DistributedDataParallel
 
 from opledger.recorder.journal import Journal
@@ -33,6 +34,9 @@ class Wrapped:
         self.stream = group.stream
         self.calls = calls
         self.loose = False
+        tables = (each for each in ddp.modules() if isinstance(each, Embedding | EmbeddingBag))
+        self.apart = {id(each._parameters.get("weight")) for each in tables if each.max_norm}
+        """Tables whose forward pass rescales the rows that this rank looks up."""
 
 
 class Trained:
@@ -132,7 +136,7 @@ class Replicas:
         """Each time, as a parameter may be given new memory. Ignored ones are not in this list."""
         for ddp, model in list(self._models.items()):
             for index, parameter in reversed(list(enumerate(ddp._module_parameters))):
-                storage = self._stamps.watch(parameter)
+                storage = None if id(parameter) in model.apart else self._stamps.watch(parameter)
                 if storage is not None and (watch := self._stamps.watch_of(storage)):
                     watch.replica = model, index
 

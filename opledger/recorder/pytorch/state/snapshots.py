@@ -137,7 +137,9 @@ class Snapshots:
         if not (clock.occasion or self._views.exposed) or not self._is_own_step():
             return None
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        if not callable(closure):
+        # Other optimizers may give a closure arguments or, like SAM, move the weights first.
+        is_torchs = str(type(optimizer).step.__module__).startswith("torch.optim.")
+        if not (callable(closure) and is_torchs):
             self._look_before(optimizer, clock)
             return None
 
@@ -221,10 +223,11 @@ class Snapshots:
         return [
             storage
             for module in list(modules)
-            if module is not None
+            # One that is being freed has lost its name, and can still be reached.
+            if module is not None and (prefix := self._names.get(id(module))) is not None
             for name, parameter in list(vars(module).get("_parameters", {}).items())
             if parameter is not None
-            for storage in self._watch([parameter], f"{self._names[id(module)]}.{name}")
+            for storage in self._watch([parameter], f"{prefix}.{name}")
         ]
 
     def _look_at_all(self, occasion: Occasion, others: Storages) -> None:

@@ -2,7 +2,8 @@
 
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from torch import UntypedStorage
 from torch.nn import Parameter
 
 from opledger.recorder.memory import Memory
+from opledger.recorder.pytorch.races import being_written
 from opledger.recorder.pytorch.state.outbox import Outbox
 from opledger.recorder.pytorch.state.prints import (
     Prints,
@@ -102,17 +104,28 @@ class Stamps:
                 earlier.append((watch, watch.prints, watch.at, at))
             watch.version, watch.prints, watch.at = version, prints, at
 
-        def compare() -> None:
+        def raced() -> set[int]:
+            """Another thread, such as one that keeps an average, may have written some by now."""
+            busy = being_written()
+            return {
+                at
+                for at, storage in enumerate(kept)
+                if id(storage) in busy or blocks_of(storage, self._mark) != versions[at][2]
+            }
+
+        def compare(excused: Callable[[], set[int]]) -> None:
             values = prints.values
-            for watch, before, then, now in earlier:
-                if before.values[then] != values[now]:
-                    watch.changed, self._changed[watch] = True, None
+            differ = {
+                now: w for w, before, then, now in earlier if before.values[then] != values[now]
+            }
+            for at in sorted(differ.keys() - excused()) if differ else ():
+                differ[at].changed, self._changed[differ[at]] = True, None
 
         needed = [prints, *{before for _, before, _, _ in earlier}]
         if all(each.ready for each in needed):
-            compare()
+            compare(raced)
         else:
-            self._outbox.later(needed, compare)
+            self._outbox.later(needed, partial(compare, raced().copy))
         return Look(kept, prints, len(earlier), given.count(None) + len(distinct) - len(kept))
 
     def report(self) -> None:
