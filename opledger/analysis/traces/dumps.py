@@ -142,8 +142,9 @@ def _load(path: Path) -> tuple[_Dump, list[_Entry]] | None:
     entries = []
     for each in found.entries:
         entries.append(entry := msgspec.convert(each, _Entry))
+        lists: tuple[list[Any], ...]
         lists = entry.input_sizes, entry.output_sizes, entry.input_dtypes, entry.output_dtypes
-        if (room := room - 8 - sum(map(len, lists))) < 0:
+        if (room := room - 8 - sum(len(each) for each in lists)) < 0:
             break
     if room < 0:
         raise ValueError("it repeats its own parts")
