@@ -55,6 +55,8 @@ class Announcer:
                 self.problem(finding.message)
             for wait in verdict.waits:
                 self._line("yellow", wait.message)
+            if verdict.waits and verdict.ok:
+                self._line("yellow", "If the job hangs, `opledger audit` names the rank at fault.")
 
     def problem(self, message: str) -> None:
         self._line("bold red", message)
@@ -76,7 +78,8 @@ def run_job(job: Job, ledger: str, json: bool) -> int:
 def report_run(store: Store, outcome: Outcome, show: bool) -> dict[str, Any]:
     history = History(store).read(store.runs())
     run = history.runs.get(outcome.run)
-    before = (finding for name in outcome.earlier for finding in history.findings(name))
+    before = [finding for name in outcome.earlier for finding in history.findings(name)]
+    cut_short = [finding for finding in before if finding.code in CUT_SHORT]
     findings = [*(f for f in before if f.code not in CUT_SHORT), *history.findings(outcome.run)]
     checkpoints = lineages(history, [*outcome.earlier, outcome.run])
     gaps = run.gaps() if run else []
@@ -92,8 +95,10 @@ def report_run(store: Store, outcome: Outcome, show: bool) -> dict[str, Any]:
         show_gaps(gaps)
         show_findings(out, findings)
         if outcome.earlier:
-            cut = f"{plural(len(outcome.earlier), 'run')} cut short, then run {outcome.run}"
-            say(out, "Restarts:", "yellow", f"{cut}. `verify --run` checks it with its ancestors.")
+            for finding in cut_short:
+                say(out, "Earlier:", "yellow", f"{finding.run}: {finding.message}")
+            last_run = f"{len(outcome.earlier)}. Check the job with `verify --run {outcome.run}`."
+            say(out, "Restarts:", "yellow", last_run)
         if outcome.failed or outcome.stopped:
             say(out, "Script: ", "bold red", _failure(outcome))
         verdict = f"FAILED, with {plural(len(findings), 'finding')}" if findings else "passed"
@@ -106,11 +111,12 @@ def report_run(store: Store, outcome: Outcome, show: bool) -> dict[str, Any]:
         if root and key:
             say(out, "Root:   ", "bold", root)
             say(out, "Key:    ", "bold", key)
-            out.print("Publish the root and the key: an auditor needs both.", style="dim")
+            out.print("Publish both. An auditor runs: opledger verify LEDGER --trust KEY --root ROOT", style="dim")
     return {
         "ok": not findings,
         "run": outcome.run,
         "earlier": outcome.earlier,
+        "earlier_findings": cut_short,
         "exits": [exit.status for exit in outcome.exits],
         "root": root,
         "key": key,

@@ -22,7 +22,7 @@ from opledger.storage.records import Exit
 
 GRACE = 30.0
 """Seconds that a rank has between a signal and being killed, as under `torchrun`."""
-_EVERY = 0.1
+_EVERY, _CLOSING = 0.1, 5.0
 
 
 def nodes() -> list[Node]:
@@ -98,12 +98,6 @@ class _Machine:
         if self.own:
             return self.own.tend(number, abandoned)
         return self.pulse.take(lambda: self.begin("tend", number, abandoned))
-
-    def close(self) -> None:
-        if self.own:
-            self.own.close()
-        if self.actor:
-            ray.kill(self.actor)
 
 
 class Fleet:
@@ -189,8 +183,12 @@ class Fleet:
         return ended if len(ended) == len(self.ranks) else None
 
     def close(self) -> None:
+        """End what is left of the ranks' process groups, and give the GPUs back."""
+        calls = [machine.begin("close") for machine in self._machines if not machine.pulse.lost]
+        ray.wait(calls, num_returns=len(calls), timeout=_CLOSING)
         for machine in self._machines:
-            machine.close()
+            if machine.actor:
+                ray.kill(machine.actor)
 
     def _tend(self, machine: _Machine) -> None:
         pulse = machine.pulse

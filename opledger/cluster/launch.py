@@ -118,9 +118,7 @@ class _Launcher:
     def run(self) -> Outcome:
         outcome, again = self._attempt()
         while again and len(self._earlier) <= self._job.max_restarts:
-            self._observer.problem(
-                f"The script failed. Restart {len(self._earlier)} of {self._job.max_restarts}."
-            )
+            self._observer.problem(f"Restart {len(self._earlier)} of {self._job.max_restarts}.")
             try:
                 outcome, again = self._attempt()
             except UsageError as error:
@@ -149,7 +147,8 @@ class _Launcher:
                 attempt.finish()
         earlier, self._earlier[attempt.run] = list(self._earlier), attempt.flops
         outcome = Outcome(attempt.run, exits, fleet.first_failure, stopped, fleet.lost, earlier)
-        return outcome, outcome.failed and not signals and not attempt.violated
+        # If the policy stopped it because recording had failed, a restart mends that.
+        return outcome, (outcome.failed or stopped) and not signals and not attempt.violated
 
     def _start_patiently(self, stack: contextlib.ExitStack) -> _Started:
         """A first run waits only for machines. A restart follows a fault, and waits out any."""

@@ -8,6 +8,7 @@ import contextlib
 import os
 import secrets
 import shutil
+import socket
 import subprocess
 import sys
 import tempfile
@@ -18,10 +19,20 @@ import psutil
 
 ADDRESSES = {"head": "10.77.0.1", "one": "10.77.0.2", "two": "10.77.0.3"}
 HEAD = f"{ADDRESSES['head']}:6379"
-RAY = [sys.executable, "-P", "-m", "ray.scripts.scripts"]
+# To learn its own address, Ray's command looks up the route to a public one. Give it the head's.
+_RAY = f"""from ray._private import services
+seen_from = services.node_ip_address_from_perspective
+services.node_ip_address_from_perspective = lambda address=None: seen_from(address or "{HEAD}")
+from ray.scripts.scripts import main
+main()"""
+RAY = [sys.executable, "-P", "-c", _RAY]
 _OWN = ["--net", "--uts", "--mount", "--pid"]
 # It reaps orphans, and ends with the test, which takes all of its machine's processes along.
 _INIT = "import signal, sys; signal.signal(17, signal.SIG_IGN); print(flush=True); sys.stdin.read()"
+
+_LISTEN = """import socket, sys
+server = socket.create_server(("127.0.0.1", int(sys.argv[1])))
+socket.send_fds(socket.socket(fileno=0), [b"."], [server.fileno()])"""
 
 
 def why_not():
@@ -79,6 +90,14 @@ class Machine:
                     found.append(process)
         return found
 
+    def listen(self, port):
+        """A socket of this process that listens on the machine's loopback."""
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            command = self.command(sys.executable, "-Sc", _LISTEN, port)
+            subprocess.run(command, stdin=theirs, check=True)
+            return socket.socket(fileno=socket.recv_fds(ours, 1, 1)[1][0])
+
     def close(self):
         with contextlib.suppress(psutil.NoSuchProcess):
             self.init.kill()
@@ -112,6 +131,7 @@ class Cluster:
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
             "RAY_JOB_STOP_WAIT_TIME_S": "90",
+            "RAY_raylet_start_wait_time_s": "300",
             "RAY_worker_niceness": "0",
             "RAY_enable_worker_prestart": "0",
             "RAY_prestart_worker_first_driver": "0",
@@ -164,7 +184,8 @@ class Cluster:
             options += ["--head", "--num-cpus=0", f"--include-dashboard={self._dashboard}"]
         else:
             options += [f"--address={HEAD}", "--num-cpus=2", "--num-gpus=2"]
-        machine.run(*RAY, "start", *options, env={"CUDA_VISIBLE_DEVICES": "4,6"})
+        said = machine.run(*RAY, "start", *options, env={"CUDA_VISIBLE_DEVICES": "4,6"})
+        assert "external connectivity" not in said, said
 
     def cut_off(self, name):
         """Its packets vanish, and nothing tells it so."""

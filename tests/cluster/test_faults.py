@@ -102,6 +102,23 @@ def test_training_and_audits_go_on_without_a_notary_and_later_saves_are_lower_bo
 
 
 @slow
+def test_a_policy_that_stops_an_unrecorded_run_lets_a_restart_record_it_again(live):
+    Path("policy.toml").write_text("stop_on_violation = true\nallowed_parents = []")
+    run = live("--policy", "policy.toml", "--max-restarts", 1, *TRAIN)
+    run.wait_for_save()
+    notary_of(run, 0).kill()
+    run.wait_for("The policy stops the run")
+    while "Restart 1 of 1" not in run.output:  # Keep the first, which is sure to be recorded.
+        for later in sorted(Path().glob("step-*.pt"))[1:]:
+            later.unlink()
+        time.sleep(0.05)
+    Path("end").touch()
+    assert run.finish() == 0, run.output
+    assert "the log has no end" in run.output
+    assert Aftermath("ledger").exact()[-1] == 11
+
+
+@slow
 def test_an_audit_names_a_notary_that_hangs_and_passes_once_it_is_back(live):
     run = live("-n", 2, *TRAIN)
     run.wait_for_save()

@@ -1,7 +1,9 @@
 """Runs on a real head and two workers, whose ledger is a folder that only the head has."""
 
+import contextlib
 import re
 import signal
+import threading
 import time
 import uuid
 from pathlib import Path
@@ -15,6 +17,7 @@ from tests.cluster.aftermath import Aftermath
 from tests.cluster.conftest import running_cluster
 from tests.cluster.network import ADDRESSES, HEAD, RAY
 from tests.commands import OPLEDGER, opledger, script
+from tests.s3 import Relay, seaweed
 
 slow = pytest.mark.slow
 pytestmark = pytest.mark.timeout(900)
@@ -37,8 +40,8 @@ def own_cluster():
 def start(live):
     """Start a run from the head. It gets the attributes `ledger` and `launcher`."""
 
-    def start(cluster, *args, env=None):
-        ledger = cluster.private / uuid.uuid4().hex
+    def start(cluster, *args, env=None, ledger=None):
+        ledger = ledger or cluster.private / uuid.uuid4().hex
         options = ["--address", HEAD, "--ledger", ledger, "--unproven"]
         run = live(*options, *args, on=cluster["head"], env=env)
         run.wait_for("opledger: run ")
@@ -96,8 +99,9 @@ def test_by_default_a_run_takes_every_gpu_and_much_output_arrives_in_whole_lines
     text = (
         "import os\nfor n in range(30_000): print(os.environ['RANK'] * 50, n)\nprint('.', end='')"
     )
-    run = start(shared_cluster, script(folder, text))
+    run = start(shared_cluster, script(folder, f"{text}\nos.system('sleep 300 &')"))
     assert run.finish() == 0
+    assert shared_cluster["one"].processes("sleep 300") == []
     lines = run.output.replace(".", "").splitlines()
     for rank in "0123":
         assert [line for line in lines if line.startswith(rank * 50)] == [
@@ -180,7 +184,7 @@ def test_a_helper_that_is_killed_costs_no_op(shared_cluster, start, victim):
 
 
 @slow
-def test_an_audit_in_a_partition_names_the_device_and_nothing_is_lost(start, monkeypatch):
+def test_an_audit_in_a_partition_names_the_device_and_nothing_is_lost(start):
     # By default Ray gives a machine up too soon for a partition to be both named and healed.
     patient = {"RAY_health_check_failure_threshold": "40"}
     with running_cluster(env=patient) as cluster:
@@ -231,6 +235,41 @@ def test_a_job_restarts_without_a_lost_machine_and_its_lineage_carries_on(
     assert all(at > lost - 2 for at in after.missing(0, rank))
     assert after.missing(0, 1 - rank) == []
     assert after.checkpoints[-1].parents[0].startswith(after.runs[0].id)
+
+
+@slow
+def test_notaries_on_other_machines_write_to_s3_and_lose_nothing_in_an_outage(start, monkeypatch):
+    def serve(listener):
+        with contextlib.suppress(OSError):
+            while True:
+                near = listener.accept()[0]
+                threading.Thread(target=s3._serve, args=(near,), daemon=True).start()
+
+    with contextlib.ExitStack() as stack:
+        s3 = stack.enter_context(contextlib.closing(Relay(stack.enter_context(seaweed()))))
+        for name, value in s3.environment.items():
+            monkeypatch.setenv(name, value)
+        cluster = stack.enter_context(running_cluster())
+        for name in ADDRESSES:  # Each finds the server on its own loopback.
+            listener = stack.enter_context(cluster[name].listen(s3.endpoint.rpartition(":")[2]))
+            threading.Thread(target=serve, args=(listener,), daemon=True).start()
+
+        run = start(cluster, *PAIR, *TRAIN, ledger=s3.ledger())
+        run.wait_for_save()
+        assert cluster["head"].processes("ray::DepotActor") == []
+        s3.fail()
+        run.wait_for("Sealed files wait on local disk")
+        saves = len(list(Path().glob("step-*.pt")))
+        time.sleep(20)
+        assert len(list(Path().glob("step-*.pt"))) > saves
+        Path("end").touch()  # The run's end waits for the ledger too.
+        time.sleep(5)
+        s3.fail(None)
+        assert run.finish() == 0, run.output
+        after = Aftermath(run.ledger)
+        assert (after.report.ok, after.report.runs[0].gaps) == (True, ())
+        assert after.missing(0, 0) == after.missing(0, 1) == []
+        assert len(after.exact()) == len(list(Path().glob("step-*.pt")))
 
 
 @slow
