@@ -16,6 +16,7 @@ from opledger.cli.commands.options import (
     Trust,
     one_policy,
 )
+from opledger.cli.commands.unsupported import LikeTorchrun
 
 app = typer.Typer()
 
@@ -39,7 +40,7 @@ def demo(
     raise typer.Exit(run_demo(folder, json))
 
 
-@app.command(context_settings={"allow_interspersed_args": False})
+@app.command(cls=LikeTorchrun, context_settings={"allow_interspersed_args": False})
 def run(
     script: Annotated[str, typer.Argument(metavar="SCRIPT", help="The training script.")],
     args: Annotated[
