@@ -176,7 +176,13 @@ def _close(audits: _Audits) -> Verdict:
         with contextlib.suppress(UnreachableError):
             return audits.audit(None)[-1]
         time.sleep(_RETRY)
-    return audits.audit(None)[-1]
+    try:
+        return audits.audit(None)[-1]
+    except UnreachableError as error:
+        raise UnreachableError(
+            f"{error} The run is not closed. When the ledger is back, run `opledger upload LEDGER` "
+            "on this machine and then `opledger recover LEDGER`."
+        ) from error
 
 
 def _audit_when_due(

@@ -9,6 +9,7 @@ from opledger.errors import DamageError
 from opledger.findings import Finding
 from opledger.storage import layout
 from opledger.storage.chain import Chain
+from opledger.storage.medium import numbered
 from opledger.storage.records import Opening
 from opledger.storage.rows import text
 from opledger.storage.segment import Segment
@@ -83,15 +84,22 @@ def unexpected(
     store: Store, run: Run, files: list[str], lengths: Sequence[int]
 ) -> Iterator[Finding]:
     """The files that have no place in logs of these lengths, or among the verdicts."""
-    audits = min(store.count(layout.verdicts(run.id)), len(files) + 1)
-    expected = {layout.opening(run.id), *(layout.verdict(run.id, n) for n in range(1, audits))}
+    most = len(files) + 1  # A stray with a high number must not excuse itself.
+    audits = min(store.count(layout.verdicts(run.id)), most)
+    series = {layout.verdict(run.id, 0): range(1, audits)}
     for rank, length in enumerate(lengths):
-        for index in range(min(length, len(files))):
-            expected |= {layout.segment(run.id, rank, index), layout.seal(run.id, rank, index)}
-        if not (run.verdicts and run.verdicts[-1].heads[rank].exit):
-            # A segment is written just before its seal.
-            expected.add(layout.segment(run.id, rank, length))
-    strays = (file for file in files if file not in expected and not store.is_litter(file))
+        # A segment is written just before its seal.
+        is_open = not (run.verdicts and run.verdicts[-1].heads[rank].exit)
+        series[layout.segment(run.id, rank, 0)] = range(min(length + is_open, most))
+        series[layout.seal(run.id, rank, 0)] = range(min(length, most))
+
+    def has_place(file: str) -> bool:
+        if not (place := numbered(file)):
+            return file == layout.opening(run.id)
+        folder, number, suffix = place
+        return number in series.get(f"{folder}/{0:08}{suffix}", ())
+
+    strays = (file for file in files if not has_place(file) and not store.is_litter(file))
     return (unexpected_file(file, run.id) for file in strays)
 
 

@@ -111,7 +111,10 @@ def report_run(store: Store, outcome: Outcome, show: bool) -> dict[str, Any]:
         if root and key:
             say(out, "Root:   ", "bold", root)
             say(out, "Key:    ", "bold", key)
-            out.print("Publish both. An auditor runs: opledger verify LEDGER --trust KEY --root ROOT", style="dim")
+            out.print(
+                "Publish both. An auditor runs: opledger verify LEDGER --trust KEY --root ROOT",
+                style="dim",
+            )
     return {
         "ok": not findings,
         "run": outcome.run,
