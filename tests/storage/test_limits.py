@@ -24,6 +24,9 @@ from tests.commands import opledger, script
 from tests.forgery import arrow_file
 from tests.simulator import Simulator, small_run
 
+_STRAYS = 1200
+"""Devices with a far-off seal each. Their square, in paths, would pass the cap."""
+
 CAPPED = """
     import json, resource, sys, psutil
     from pathlib import Path
@@ -106,6 +109,13 @@ def test_each_limit_gives_a_clear_refusal_under_a_cap_on_memory_and_time(folder,
     deep = Path(shutil.copytree("honest", "deep"), "ops", *"d" * 200)
     deep.mkdir(parents=True)
     cases["/d/d is under no seal"] = (["verify", "deep"], None)
+    strays = Path(shutil.copytree("honest", "strays"))
+    for rank in range(_STRAYS):
+        (stray := strays / layout.seal(sim.run, rank, 10**8 - 1)).parent.mkdir(exist_ok=True)
+        stray.touch()
+    crowd["devices"] = crowd["devices"][:_STRAYS]
+    Path("99999999.msgpack is under").write_bytes(with_body(record, msgpack.packb(crowd)))
+    cases["99999999.msgpack is under"] = (["verify", "strays", "--json"], opening)
     with open("huge.json", "wb") as file:
         file.truncate(8 << 30)
     Path("deep.json").write_text('{"x":' + "[" * 100_000)
