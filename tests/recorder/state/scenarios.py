@@ -1,6 +1,7 @@
 """What the ranks of `ranks.py` run."""
 
 import copy
+import gc
 import os
 import socket
 import threading
@@ -127,8 +128,18 @@ def rescaled_rows_and_aliased_outputs():
     dist.all_gather([torch.zeros(4)] * 3, torch.full((4,), 1.0 + dist.get_rank()))
 
 
+def own_weights_after_ddp():
+    train(Parallel(model := mlp()))
+    gc.collect()
+    model.load_state_dict(mlp(dist.get_rank() + 1).state_dict())
+    train(model)
+
+
 def steps_of_their_own(how):
     model = Parallel(mlp())
+    if how == "unwrapped":  # A metric's call averages no gradient.
+        train(model)
+        model.module.register_forward_hook(lambda *_: dist.all_reduce(torch.ones(1)))
     if how == "hook":
         model.register_comm_hook(None, debugging_hooks.noop_hook)
     with model.no_sync() if how == "no_sync" else nullcontext():

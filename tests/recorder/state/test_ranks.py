@@ -46,6 +46,7 @@ def test_an_honest_run_compares_every_step_and_every_call(ranks):
         "saves_at_different_steps",
         "closures_and_numpy_readers",
         "sharpness_aware",
+        "own_weights_after_ddp",
         "rescaled_rows_and_aliased_outputs",
     ],
 )

@@ -41,7 +41,7 @@ def hook(mode: RecordingMode, files: Files, settings: Settings, patches: Patches
         outbox.flush()
 
     messages = Messages(mode, stamps, outbox, tick)
-    replicas = Replicas(journal, stamps, outbox, messages.calls)
+    replicas = Replicas(journal, stamps, outbox, messages.in_backward)
     snapshots = Snapshots(mode, stamps, replicas, outbox, settings.snapshot_every, tick)
 
     def close() -> None:

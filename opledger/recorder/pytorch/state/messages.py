@@ -6,6 +6,7 @@ waited for it or, where the wait is in C++ as DDP's is, just before the first op
 
 import threading
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -15,6 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, UntypedStorage
 
+from opledger.recorder.patches import require
 from opledger.recorder.pieces import Pieces
 from opledger.recorder.pytorch.collectives import Logged
 from opledger.recorder.pytorch.mode import Mode
@@ -37,6 +39,7 @@ DENSE, SPARSEST = 512, 64
 """All of a stream's first calls are sampled. Then the share falls, down to one in so many."""
 _FOLLOWED = 256
 """Calls in flight that are kept track of."""
+_graph_task = require(torch._C, "_current_graph_task_id")
 _GOLDEN, _WORD = 0x9E3779B97F4A7C15, 1 << 64
 
 
@@ -105,8 +108,10 @@ class Messages:
         self._unwaited = f"{self._mark}_unwaited"
         self._lock = threading.RLock()
         self._thread = _Thread()
-        self.calls: dict[str, int] = {}
+        self._calls: dict[str, int] = {}
         """On each stream, with the tags of messages taken together."""
+        self.in_backward: Counter[str] = Counter()
+        """Those that may have averaged gradients, unlike one that sums a loss for the log."""
 
     @contextmanager
     def logging(self) -> Iterator[None]:
@@ -121,7 +126,8 @@ class Messages:
         call, sample = logged.call, None
         if isinstance(call, Call):
             name = call.stream.partition("#")[0]
-            number = self.calls[name] = self.calls.get(name, 0) + 1
+            number = self._calls[name] = self._calls.get(name, 0) + 1
+            self.in_backward[name] += _graph_task() != -1
             is_comparable = call.kind in COMPARABLE and len(logged.group.ranks) > 1
             if is_comparable and is_sampled(number, self._offset) and not is_capturing():
                 sample = self._take(logged, call)

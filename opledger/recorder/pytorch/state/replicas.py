@@ -42,7 +42,9 @@ class Wrapped:
 class Trained:
     """What one optimizer has replicated."""
 
-    def __init__(self) -> None:
+    def __init__(self, calls: Mapping[str, int]) -> None:
+        self.earlier = dict(calls)
+        """How far each stream had come when the optimizer was made."""
         self.calls: dict[Wrapped, int] = {}
         """How far each model's stream had come at the last step."""
         self.series: dict[tuple[str, str], str] = {}
@@ -56,7 +58,7 @@ class Replicas:
         self._journal = journal
         self._stamps = stamps
         self._outbox = outbox
-        self._calls = calls
+        self.calls = calls
         self._models: weakref.WeakKeyDictionary[Any, Wrapped] = weakref.WeakKeyDictionary()
         self._labels: Counter[tuple[str, str]] = Counter()
 
@@ -64,13 +66,13 @@ class Replicas:
         init(ddp, *args, **kwargs)
         group = group_of(ddp.process_group)
         if len(group.ranks) > 1 and group.is_inside(self._journal):
-            self._models[ddp] = Wrapped(ddp, group, self._calls.get(group.stream, 0))
+            self._models[ddp] = Wrapped(ddp, group, self.calls.get(group.stream, 0))
             self._mark()
 
     def stepped(self, trained: Trained) -> None:
         """A step on gradients that were not averaged takes replicas apart, maybe on purpose."""
         for model, before in trained.calls.items():
-            ddp, now = model.ddp(), self._calls.get(model.stream, 0)
+            ddp, now = model.ddp(), self.calls.get(model.stream, 0)
             if ddp is None or now == before or not ddp.require_forward_param_sync:
                 model.loose = True
             trained.calls[model] = now
@@ -89,9 +91,11 @@ class Replicas:
             assert watch
             for stream in self._replicated_over(trained, parameter):
                 sets[stream].append(((watch.name, *parameter.shape), span))
-            if watch.replica:
-                model, index = watch.replica
-                trained.calls.setdefault(model, model.calls)
+            model, index = watch.replica or (None, 0)
+            # A wrapper that was gone before this optimizer's first step declares nothing.
+            if model and (model in trained.calls or model.ddp() is not None):
+                before = max(model.calls, trained.earlier.get(model.stream, 0))
+                trained.calls.setdefault(model, before)
                 sets[model.stream].append(((str(index), span.start, span.end), span))
                 if not _averages(model):
                     loose.add(model.stream)

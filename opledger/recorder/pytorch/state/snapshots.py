@@ -7,7 +7,7 @@ Every early step has such a pair. Later ones are chosen by their number, so that
 import sys
 import time
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, TypeAlias
 
 import torch
@@ -48,8 +48,8 @@ def is_due(steps: int) -> bool:
 
 
 class _Clock(Trained):
-    def __init__(self, optimizer: Optimizer) -> None:
-        super().__init__()
+    def __init__(self, optimizer: Optimizer, calls: Mapping[str, int]) -> None:
+        super().__init__(calls)
         self.optimizer = weakref.ref(optimizer)
         self.steps = 0
         self.position = 0
@@ -266,7 +266,7 @@ class Snapshots:
     def _clock(self, optimizer: Optimizer) -> _Clock:
         clock = self._clocks.get(id(optimizer))
         if clock is None or clock.optimizer() is not optimizer:
-            clock = self._clocks[id(optimizer)] = _Clock(optimizer)
+            clock = self._clocks[id(optimizer)] = _Clock(optimizer, self._replicas.calls)
         return clock
 
     def _add_group(self, add: Callable[..., None], optimizer: Optimizer, param_group: Any) -> None:
