@@ -29,9 +29,11 @@ RUN useradd --create-home --uid 1000 opledger \
 ENV RAY_USAGE_STATS_ENABLED=0 \
     RAY_USAGE_STATS_REPORT_URL=disabled://
 # Ray would kill a stopped job after 3 seconds, before it has saved and been sealed. Under memory
-# pressure it would kill the notaries, though it is training that is large.
+# pressure it would kill the notaries, though it is training that is large. And it would run them,
+# and the ranks, at a low priority.
 ENV RAY_JOB_STOP_WAIT_TIME_S=120 \
-    RAY_memory_monitor_refresh_ms=0
+    RAY_memory_monitor_refresh_ms=0 \
+    RAY_worker_niceness=0
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 
 USER 1000:1000

@@ -26,6 +26,8 @@ export RAY_AUTH_MODE=token RAY_AUTH_TOKEN_PATH=$private/token
 export RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=disabled://
 # Under memory pressure Ray would kill the notaries, though it is training that is large.
 export RAY_memory_monitor_refresh_ms=0
+# It would also run them, and the other nodes' ranks, at a low priority.
+export RAY_worker_niceness=0
 # Ray needs many descriptors, and the steps inherit this limit.
 ulimit -Sn hard
 
