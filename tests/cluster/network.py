@@ -19,13 +19,27 @@ import psutil
 
 ADDRESSES = {"head": "10.77.0.1", "one": "10.77.0.2", "two": "10.77.0.3"}
 HEAD = f"{ADDRESSES['head']}:6379"
-# To learn its own address, Ray's command looks up the route to a public one. Give it the head's.
-_RAY = f"""from ray._private import services
-seen_from = services.node_ip_address_from_perspective
-services.node_ip_address_from_perspective = lambda address=None: seen_from(address or "{HEAD}")
-from ray.scripts.scripts import main
-main()"""
-RAY = [sys.executable, "-P", "-c", _RAY]
+RAY = [sys.executable, "-P", "-m", "ray.scripts.scripts"]
+# To learn its own address, Ray looks up the route to a public one. Give it the head's instead.
+_SITE = f"""import sys
+from importlib.machinery import PathFinder
+
+class Finder:
+    def find_spec(self, name, path, target=None):
+        if name == "ray._private.services":
+            spec = PathFinder.find_spec(name, path)
+            load = spec.loader.exec_module
+
+            def exec_module(module):
+                load(module)
+                find = module.node_ip_address_from_perspective
+                module.node_ip_address_from_perspective = lambda to=None: find(to or "{HEAD}")
+
+            spec.loader.exec_module = exec_module
+            return spec
+
+sys.meta_path.insert(0, Finder())
+"""
 _OWN = ["--net", "--uts", "--mount", "--pid"]
 # It reaps orphans, and ends with the test, which takes all of its machine's processes along.
 _INIT = "import signal, sys; signal.signal(17, signal.SIG_IGN); print(flush=True); sys.stdin.read()"
@@ -112,11 +126,13 @@ class Cluster:
         self.root = Path(tempfile.mkdtemp(prefix="opl", dir="/tmp"))
         self.private = self.root / "private"
         self.machines, self._dashboard, self._ports = {}, dashboard, {}
-        for name in ("private", "own"):
+        for name in ("private", "own", "site"):
             (self.root / name).mkdir()
         hosts = {"localhost": "127.0.0.1"} | ADDRESSES
         (self.root / "hosts").write_text("".join(f"{ip} {name}\n" for name, ip in hosts.items()))
         (self.root / "token").write_text(secrets.token_hex(32))
+        (self.root / "site/sitecustomize.py").write_text(_SITE)
+        path = [str(self.root / "site"), *filter(None, [os.environ.get("PYTHONPATH")])]
         own = self.root / "own"
         self.env = {
             name: value
@@ -124,6 +140,7 @@ class Cluster:
             if not (name.lower().endswith("_proxy") or name.startswith(("GLOO_", "RAY_")))
         } | {
             "HOME": str(own),
+            "PYTHONPATH": os.pathsep.join(path),
             "RAY_TMPDIR": str(own),
             "OPLEDGER_SPOOL": str(own / "spool"),
             "RAY_AUTH_MODE": "token",
@@ -185,6 +202,7 @@ class Cluster:
         else:
             options += [f"--address={HEAD}", "--num-cpus=2", "--num-gpus=2"]
         said = machine.run(*RAY, "start", *options, env={"CUDA_VISIBLE_DEVICES": "4,6"})
+        said += machine.shell(f"cat {self.root}/own/ray/session_2*/logs/*.err")
         assert "external connectivity" not in said, said
 
     def cut_off(self, name):
