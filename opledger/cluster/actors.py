@@ -114,7 +114,8 @@ def here() -> str:
 def pinned(kind: type, machine: str, **options: Any) -> Any:
     """An actor class for one machine. It takes no core in Ray's books: ranks may be more."""
     there = NodeAffinitySchedulingStrategy(machine, soft=False)
-    return ray.remote(**{"num_cpus": 0, "scheduling_strategy": there} | options)(kind)
+    options |= {"num_cpus": 0, "scheduling_strategy": there}
+    return ray.remote(**options)(kind)
 
 
 def hire(kind: type[NotaryActor | CoordinatorActor], machine: str) -> tuple[Any, Any]:

@@ -190,7 +190,10 @@ class Signed(Generic[R]):
         try:
             self._envelope = envelope = unpack(data, _Envelope)
             if envelope.format > FORMAT:
-                problem = f"has format {envelope.format}: it is damaged, or needs a newer opledger"
+                problem = (
+                    f"has format {envelope.format}, and this version reads {FORMAT}. "
+                    "Upgrade opledger; if the latest cannot read it, it is damaged"
+                )
                 raise DamageError("unknown-format", file, problem)
             if envelope.format != FORMAT or envelope.kind != kind.kind or pack(envelope) != data:
                 raise ValueError("its envelope is wrong")

@@ -67,9 +67,8 @@ class CallIndex:
     def counts_before(self, seq: int) -> dict[str, int]:
         index = self._log.index_of(seq)
         counts = {name: self.first_number(name, index) for name in self._streams}
-        page = self._log.page(index)
-        for name, calls in page.calls.items():
-            counts[name] += int(np.searchsorted(calls.rows, seq - page.segment.first))
+        for name, calls in self._log.calls(index).items():
+            counts[name] += int(np.searchsorted(calls.rows, seq - self._log.firsts[index]))
         return counts
 
     def first_number(self, name: str, index: int) -> int:
@@ -83,7 +82,7 @@ class CallIndex:
         before = stream.prefixes[part]
         if before.length == length:
             return before
-        calls = self._log.page(stream.segments[part]).calls[name]
+        calls = self._log.calls(stream.segments[part])[name]
         return self._extend(before, calls, length - before.length)
 
     def find(self, name: str, numbers: Ints) -> Iterator[tuple[Ints, list[Call], Ints]]:
@@ -93,9 +92,9 @@ class CallIndex:
             part = stream.part_with(int(numbers[0]))
             end = np.searchsorted(numbers, stream.prefixes[part + 1].length)
             at, numbers = numbers[:end] - stream.prefixes[part].length, numbers[end:]
-            page = self._log.page(stream.segments[part])
-            calls = page.calls[name]
-            yield calls.rows[at] + page.segment.first, calls.kinds, calls.kind[at]
+            index = stream.segments[part]
+            calls = self._log.calls(index)[name]
+            yield calls.rows[at] + self._log.firsts[index], calls.kinds, calls.kind[at]
 
     def call(self, name: str, number: int) -> tuple[int, Call] | None:
         """A call's op and what it was, if it is logged."""

@@ -91,6 +91,8 @@ class Log:
         self._budget = budget
         self._pages: dict[int, Page] = {}
         self._held = 0
+        self._calls: dict[int, dict[str, Calls]] = {}
+        self._calls_held = 0
         # Entry i describes the log before segment i, and the last entry the whole log.
         self.firsts = [0]
         self._flops = [Flops()]
@@ -120,9 +122,17 @@ class Log:
         self._pages[index] = page
         return page
 
+    def calls(self, index: int) -> dict[str, Calls]:
+        """The latest segments' calls outlast their pages, as each round of a trace needs them."""
+        return self._calls[index] if index in self._calls else self.page(index).calls
+
     def advance(self) -> Page:
         """Take in the next segment."""
         page = self.page(self.segments)
+        self._calls[self.segments] = page.calls
+        self._calls_held += _weight_of_calls(page.calls)
+        while self._calls_held > self._budget // 8 or len(self._calls) > _PAGES:
+            self._calls_held -= _weight_of_calls(self._calls.pop(next(iter(self._calls))))
         segment = page.segment
         self._flops.append(merge(self._flops[-1], flops_of(segment, slice(None))))
         self._times.append(int(segment.time.max(initial=self._times[-1])))
@@ -166,3 +176,9 @@ def _weight(page: Page) -> int:
     segment = page.segment
     tables = 8 * len(segment.details) + segment.text_bytes // 32
     return 100 + len(segment) + len(segment.sources) // 8 + tables
+
+
+def _weight_of_calls(streams: dict[str, Calls]) -> int:
+    kinds = (call for calls in streams.values() for call in calls.kinds)
+    rows = sum(len(calls.rows) for calls in streams.values())
+    return rows // 4 + sum(8 + len(call.sends) + len(call.stream) // 32 for call in kinds)

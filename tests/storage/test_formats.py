@@ -70,7 +70,7 @@ def test_no_bit_of_a_record_can_change_unnoticed(tmp_path):
 def test_a_record_of_a_later_format_says_to_upgrade(tmp_path):
     sim = small_run(tmp_path)
     record = msgpack.unpackb(sim.store.read(layout.opening(sim.run))) | {"format": FORMAT + 1}
-    with pytest.raises(DamageError, match="newer opledger"):
+    with pytest.raises(DamageError, match="Upgrade opledger"):
         Signed(Opening, msgpack.packb(record), "f")
 
 

@@ -1,7 +1,10 @@
 import random
+from collections import Counter
 
 import pytest
 
+from opledger.audit import witness
+from opledger.storage.chain import Chain
 from opledger.storage.rows import Call, Rename, Written
 from opledger.summaries import sweep
 from tests.simulator import Simulator, ancestors, by_category
@@ -222,3 +225,18 @@ def test_a_checkpoint_has_the_last_name_that_the_run_gave_it(tmp_path):
     sim.close()
     paths = [saved.path for saved in sim.history().checkpoints()]
     assert paths == ["step-1/model.pt", "step-2/model.pt", "tmp2/model.pt", "a.ckpt"]
+
+
+def test_a_trace_longer_than_memory_decodes_no_segment_only_for_its_calls(tmp_path, monkeypatch):
+    sim, weights, decoded = Simulator(tmp_path, 2), None, Counter()
+    for _ in range(30):
+        weights = sim.train(1, weights)
+        for rank in sim.ranks:
+            sim.seal(rank)
+    sim.save([weights[0]])
+    sim.close()
+    decode = Chain.segment
+    monkeypatch.setattr(witness, "BUDGET", 4000)
+    monkeypatch.setattr(Chain, "segment", lambda *at: decoded.update([at]) or decode(*at))
+    assert sim.verify().findings == []
+    assert max(decoded.values()) == 2
