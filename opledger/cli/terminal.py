@@ -22,6 +22,7 @@ out = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
 err = Console(highlight=False, markup=False, emoji=False, soft_wrap=True, stderr=True)
 
 _GAPS_OF_A_KIND = 5
+_DECLARE = "`opledger declare-flops` signs a figure for such a file. Later loads then make no gap."
 _json = msgspec.json.Encoder(decimal_format="number", enc_hook=str)
 
 
@@ -76,6 +77,8 @@ def show_gaps(gaps: Iterable[Gap]) -> None:
             say(out, f"Gap [{code}]", "yellow", gap.message)
         if rest := alike[_GAPS_OF_A_KIND:]:
             say(out, f"Gap [{code}]", "yellow", f"And {len(rest):,} more; --json lists all.")
+        if code == "unknown-ancestry":
+            out.print(_DECLARE, style="dim")
 
 
 def gaps_json(run: str, gaps: Iterable[Gap]) -> list[dict[str, Any]]:

@@ -1,9 +1,11 @@
 """What someone meets who has read only the README."""
 
+from typer.main import get_command
+
 from opledger.cli import app
 from opledger.storage.identity import identity, public_key, spell_key
 from tests.commands import opledger
-from tests.simulator import small_run
+from tests.simulator import Simulator, small_run
 
 
 def test_piped_help_cuts_no_summary_short(monkeypatch):
@@ -22,3 +24,32 @@ def test_an_auditor_without_a_root_is_told_what_that_leaves_open(folder):
     root = opledger("verify", "--json").json["runs"][0]["root"]
     result = opledger("verify", *trust, "--root", root)
     assert result.out.endswith("The root matches.\n")
+
+
+def test_each_option_of_torchrun_is_taken_or_its_error_says_what_to_do():
+    from torch.distributed.run import get_args_parser
+
+    ours = {name for each in get_command(app).commands["run"].params for name in each.opts}
+    theirs = {name for action in get_args_parser()._actions for name in action.option_strings}
+    lacking = theirs - ours - {"-h", "--help"}
+    assert "--log_dir" in lacking
+    for name in lacking:
+        result = opledger("run", name, "1", "train.py")
+        assert (result.status, f"lacks torchrun's {name}. " in result.err) == (2, True), name
+    assert "--ledger" in opledger("run", "--legder", "a", "train.py").err
+
+
+def test_a_downloaded_models_gap_names_the_command_that_avoids_it(folder):
+    elsewhere = Simulator("elsewhere", 1)
+    downloaded = elsewhere.save([elsewhere.op(0)], content=b"weights")
+    (folder / "downloaded.pt").write_bytes(b"weights")
+
+    def fine_tune(ledger):
+        sim = Simulator(ledger, 1)
+        sim.save([sim.op(0, [sim.load(0, downloaded)], 4)])
+        sim.close()
+        return opledger("verify", ledger).out
+
+    assert "`opledger declare-flops`" in fine_tune("undeclared")
+    assert opledger("declare-flops", "downloaded.pt", "1e3").status == 0
+    assert "unknown-ancestry" not in fine_tune("ledger")
