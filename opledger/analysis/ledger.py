@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 # Other processes would import the caller's script again, which few scripts expect.
 _HERE = audit.Pool(size=1)
 
+Name = str | os.PathLike[str] | int | Lineage
+
 
 class LedgerWarning(UserWarning):
     """A ledger has not been verified, has findings, holds imported runs or is read in part."""
@@ -83,9 +85,10 @@ class Ledger:
         """Oldest first, as `opledger lineage --json` lists them."""
         return lineages(self.history, self.runs)
 
-    def checkpoint(self, name: str | os.PathLike[str]) -> Lineage:
+    def checkpoint(self, name: Name) -> Lineage:
         """Given as a file, a saved path or `RUN/NUMBER`. Of a folder's, the largest."""
-        return named(self.checkpoints, os.fspath(name))[0]
+        name = name.checkpoint if isinstance(name, Lineage) else name
+        return named(self.checkpoints, str(name) if isinstance(name, int) else os.fspath(name))[0]
 
     @property
     def verdicts(self) -> list[audit.Verdict]:
@@ -110,7 +113,7 @@ class Ledger:
             *caveats.failed(self.history, self.runs),
         ]
 
-    def explain(self, checkpoint: str | os.PathLike[str], *parents: "Ledger") -> Explanation:
+    def explain(self, checkpoint: Name, *parents: "Ledger") -> Explanation:
         """`parents` are other ledgers that hold runs behind the checkpoint."""
         histories = [each.history for each in (self, *parents)]
         return explain(histories, self.checkpoint(checkpoint), _HERE)

@@ -49,22 +49,27 @@ def show_explanation(
     shown, *others = named(lineages(histories[0], stores[0].select(run)), checkpoint)
     with working("Deriving the lineage again"):
         explanation = explain(histories, shown, Pool())
-    runs = sorted({shown.run, *(work.run for work in explanation.work)} & histories[0].runs.keys())
+    left, behind = {shown.run, *(work.run for work in explanation.work)}, []
+    for history in histories:
+        behind.append((history, sorted(left & history.runs.keys())))
+        left -= history.runs.keys()
     if json:
         print_json(asdict(shown) | {"parts": explanation.parts, "work": explanation.work})
     else:
         _show(explanation, top, depth)
-        if gaps := [gap for name in runs for gap in histories[0].runs[name].gaps()]:
+        if gaps := [gap for each, runs in behind for run in runs for gap in each.runs[run].gaps()]:
             out.print()
             show_gaps(gaps)
-    notes = [*caveats.imported(histories[0], runs), *caveats.failed(histories[0], runs)]
+    notes = [note for each in behind for note in (*caveats.imported(*each), *caveats.failed(*each))]
     if others:
         rest = ", ".join(each.checkpoint for each in others)
         notes.append(f"This is the largest checkpoint in {checkpoint}. It also holds {rest}.")
     for note in notes:
         err.print(safe(note), style="yellow")
+    stated = sum(work.flops for work in explanation.work if work.op is None)
+    basis = f"{flops(stated)} FLOPs are only stated, and the others" if stated else "the figures"
     err.print(
-        "Not verified: the figures follow from the sealed ops, but nothing has checked who signed "
+        f"Not verified: {basis} follow from the sealed ops, but nothing has checked who signed "
         "them. `opledger verify` does.",
         style="dim",
     )

@@ -90,6 +90,7 @@ def fine_tuned(ledger, child_ledger=None):
     base = Simulator(ledger, 1)
     base.op(0, flops=9, name="probe")
     saved = base.save([base.op(0, flops=5000, name="mm", module="Net.a.0")], "base.pt")
+    base.audit()
     base.op(0, flops=777)
     base.close()
     parents = read_parents([ledger], trusted_keys()) if child_ledger else ()
@@ -137,8 +138,20 @@ def test_a_parent_in_another_ledger_is_split_only_if_that_ledger_is_given(folder
     assert nonzero(alone) == nonzero(together) == TUNED
     assert work(alone, Part.INHERITED) == {(base.run, None, None): 5000}
     assert work(together, Part.INHERITED) == {(base.run, "mm", "Net.a.0"): 5000}
-    assert "--parents" in commands.opledger("explain", "tuned.pt").out
-    assert "--parents" not in commands.opledger("explain", "tuned.pt", "--parents", "bases").out
+    assert (
+        ledger.explain(ledger.checkpoints[-1]) == ledger.explain(len(ledger.checkpoints)) == alone
+    )
+    said = commands.opledger("explain", "tuned.pt")
+    stated = TUNED["inherited"] + TUNED["earlier_runs"]
+    assert "--parents" in said.out
+    assert f"{stated:,} FLOPs are only stated" in said.err
+
+    last = len(base.history().verdicts)
+    (folder / "bases" / layout.verdict(base.run, last)).unlink()
+    said = commands.opledger("explain", "tuned.pt", "--parents", "bases")
+    assert "--parents" not in said.out
+    assert "only stated" not in said.err
+    assert f"findings (incomplete) in run {base.run}" in said.err
 
 
 def test_declared_figures_are_parts_of_their_own(folder):
