@@ -97,9 +97,13 @@ class Contents:
     undetailed: int
 
     def blamed(self, entry: Entry) -> list[int]:
-        """The ranks that a run's findings single out."""
+        """The ranks that a run's findings single out. Saving too large a checkpoint does not."""
         ranks = range(entry.report.devices)
-        own = (f.devices for f in self.report.findings if f.run == entry.report.run)
+        own = (
+            finding.devices
+            for finding in self.report.findings
+            if finding.run == entry.report.run and finding.code != "policy-checkpoint-flops"
+        )
         return sorted(
             {r for devices in own if len(devices) < len(ranks) for r in devices if r in ranks}
         )

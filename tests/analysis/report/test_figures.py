@@ -51,6 +51,18 @@ def test_layers_are_summed_by_kind_and_nothing_is_lost_to_the_rest():
     assert len(found.bars) + found.others == 14
 
 
+def test_only_repeated_blocks_are_summed():
+    blocks = [f"Net.1.layers.{n}{part}" for n in range(6) for part in ("", ".mlp.0", ".mlp.2")]
+    flops = {("module", name, "forward"): 1 for name in ("Net.0", *blocks, "Net.2")}
+    assert {bar.name: bar.flops for bar in breakdown(flops, "module").bars} == {
+        "0": 1,
+        "1.layers.*": 6,
+        "1.layers.*.mlp.0": 6,
+        "1.layers.*.mlp.2": 6,
+        "2": 1,
+    }
+
+
 def test_a_small_models_numbered_modules_stay_apart():
     flops = {("module", f"Sequential.{n}", "forward"): 9 - n for n in (0, 2)}
     assert [bar.name for bar in breakdown(flops, "module").bars] == ["0", "2"]

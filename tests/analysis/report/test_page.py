@@ -138,6 +138,13 @@ def test_a_live_run_says_what_no_audit_has_covered(report):
     assert says(page, ".caution") == "6 of these ops are sealed, but no audit has covered them."
 
 
+def test_the_rank_that_saved_too_large_a_checkpoint_is_not_blamed(folder):
+    sim, keys = small_run("ledger", policy=Policy(max_checkpoint_flops=10)), trusted_keys(())
+    found = gather(sim.store, Basis(keys), lambda **more: verify(sim.store, keys, **more))
+    assert {finding.devices for finding in found.report.findings} == {(0,)}
+    assert found.blamed(found.entries[sim.run]) == []
+
+
 def test_a_rank_at_fault_is_named_in_the_verdict(report):
     sim = Simulator("ledger", 3)
     for rank in sim.ranks:
