@@ -48,7 +48,7 @@ class Side(NamedTuple):
     @classmethod
     def named(cls, database: Database, name: str) -> "Side":
         """`RUN`, `RUN:DEVICE` or a `DEVICE` of the latest run. An id's start will do for a run."""
-        if name.isdecimal():
+        if name.isdecimal() and len(name) < len("YYYYMMDD"):
             name = f"{latest(database, 1)[0]}:{name}"
         start, colon, device = name.partition(":")
         runs = [run for run in database.logs.runs if run.startswith(start)]

@@ -30,7 +30,7 @@ QUERIES = {
     "calls": """
         select run, device, seq, time, op, c.stream,
             row_number() over (partition by run, device, imported, c.stream order by seq) as number,
-            c.kind, c.dtype, c.elements, c.root, c.reduce,
+            c.kind, c.dtype, coalesce(c.elements, 0) as elements, c.root, c.reduce,
             coalesce(c.gives, false) as gives, coalesce(c.takes, false) as takes,
             c.sends, c.receives, imported
         from (

@@ -87,9 +87,10 @@ def _show_parting(partings: Sequence[Parting], by_rank: bool) -> None:
             out.print()
             say(out, f"{title}:", "bold", f"{op.op}, at seq {op.seq}")
             for field, value in _fields(op, first.differs).items():
-                differs = field in first.differs and op is not first.before
-                style = "yellow" if differs else "dim"
-                say(out, f"{'*' if differs else ' '} {field:8}", style, value)
+                if field in first.differs and op is not first.before:
+                    say(out, f"* {field:8}", "yellow", value)
+                elif value:
+                    say(out, f"  {field:8}", "dim", value)
     if later := [each.devices[0] for each in partings if each.shared != first.shared]:
         out.print()
         out.print(f"On {name_ranks(later)} they part later; --json says where.")
@@ -104,5 +105,4 @@ def _fields(op: Op, differs: Sequence[str]) -> dict[str, str]:
         "training": str(op.training).lower(),
         "inputs": f"from {back} ops back" if back else "none",
     }
-    fields |= {name: value for name, value in rare.items() if name in differs}
-    return {name: value for name, value in fields.items() if value or name in differs}
+    return fields | {name: value for name, value in rare.items() if name in differs}

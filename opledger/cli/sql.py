@@ -1,5 +1,7 @@
 """`opledger sql`."""
 
+import os
+import re
 import sys
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
@@ -22,7 +24,7 @@ _ROWS_ON_SCREEN = 200
 @refusals
 def show_query(
     ledger: str,
-    query: str,
+    query: str | None,
     run: str | None,
     verify: bool,
     trust: Sequence[str],
@@ -30,6 +32,10 @@ def show_query(
     csv: bool,
     json: bool,
 ) -> int:
+    if query is None:
+        if os.path.isdir(ledger) or re.match(r"\w+://", ledger):
+            raise UsageError('Give a query too, such as "show tables".')
+        ledger, query = "ledger", ledger
     if csv + json + (output is not None) > 1:
         raise UsageError("Give only one of --json, --csv and -o. A file's ending is its format.")
     with ExitStack() as stack:

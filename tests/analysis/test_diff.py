@@ -165,3 +165,9 @@ def test_a_log_with_a_hole_is_not_compared(folder):
     assert (result.status, result.out) == (1, "")
     with pytest.raises(opledger.LedgerError, match="is missing"):
         opledger.open(partial=True).diff(0, 1)
+
+
+def test_a_date_is_the_start_of_a_runs_id_and_no_device(tmp_path):
+    run = small_run(tmp_path).run
+    diff = opledger.open(tmp_path).diff(run[:8], run[:8])
+    assert (diff.a.run, diff.a.devices, diff.same) == (run, (0, 1), True)

@@ -22,8 +22,9 @@ from opledger.storage.identity import spell_key
 from opledger.storage.kernels import Kernel
 from opledger.storage.medium import UnreachableError
 from opledger.storage.records import public_key
-from opledger.storage.rows import Load
+from opledger.storage.rows import Call, Load
 from opledger.storage.store import Store
+from opledger.storage.streams import group_stream
 from tests import commands
 from tests.simulator import Simulator, small_run
 
@@ -297,3 +298,12 @@ def test_the_docs_list_the_views_and_their_example_runs(folder, capsys):
     }
     exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[0], {})
     assert capsys.readouterr().out.startswith("second.pt 12110 ")
+
+
+def test_the_ledger_may_be_left_out_and_the_query_may_not(folder):
+    sim = Simulator("ledger", 1)
+    sim.call(0, Call(group_stream("0", [0]), "barrier"))
+    sim.close()
+    assert json.loads(sql("select elements from calls", "--json").out) == [{"elements": 0}]
+    assert (said := sql("ledger")).status == 2
+    assert "Give a query" in said.err

@@ -18,6 +18,16 @@ from opledger.cli.commands.options import (
 app = typer.Typer()
 
 _NAMES = "A file, a saved path or RUN/NUMBER."
+_First = Annotated[
+    str, typer.Argument(metavar="[LEDGER]", help="The ledger's folder, if it is not ./ledger.")
+]
+Root = Annotated[
+    str | None, typer.Option(metavar="HASH", help="Check against a root published earlier.")
+]
+Samples = Annotated[
+    str | None,
+    typer.Option(metavar="DIR", help="Recompute the samples that --keep-samples kept there."),
+]
 
 
 @app.command()
@@ -25,16 +35,11 @@ def verify(
     ledger: Ledger = "ledger",
     run: Run = None,
     trust: Trust = None,
-    root: Annotated[
-        str | None, typer.Option(metavar="HASH", help="Check against a root published earlier.")
-    ] = None,
+    root: Root = None,
     policy: Policies = None,
     parents: Parents = None,
     address: Address = None,
-    samples: Annotated[
-        str | None,
-        typer.Option(metavar="DIR", help="Recompute the samples that --keep-samples kept there."),
-    ] = None,
+    samples: Samples = None,
     json: Json = False,
 ) -> None:
     """Check every seal and signature, and derive every verdict again."""
@@ -61,9 +66,7 @@ def lineage(
 
 @app.command()
 def explain(
-    ledger: Annotated[
-        str, typer.Argument(metavar="[LEDGER]", help="The ledger's folder, if it is not ./ledger.")
-    ],
+    ledger: _First,
     checkpoint: Annotated[str | None, typer.Argument(metavar="CHECKPOINT", help=_NAMES)] = None,
     run: Run = None,
     parents: Annotated[
@@ -104,8 +107,10 @@ def diff(
 
 @app.command()
 def sql(
-    ledger: Ledger,
-    query: Annotated[str, typer.Argument(metavar="QUERY", help="In DuckDB's dialect.")],
+    ledger: _First,
+    query: Annotated[
+        str | None, typer.Argument(metavar="QUERY", help="In DuckDB's dialect.")
+    ] = None,
     run: Run = None,
     verify: Annotated[
         bool, typer.Option("--verify", help="Verify first, and answer only if that passes.")

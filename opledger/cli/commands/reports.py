@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from opledger.cli.commands.ledgers import Root, Samples
 from opledger.cli.commands.options import Json, Ledger, Parents, Policies, Run, Trust, one_policy
 
 app = typer.Typer()
@@ -17,12 +18,10 @@ def report(
     ] = "report.html",
     run: Run = None,
     trust: Trust = None,
-    root: Annotated[
-        str | None, typer.Option(metavar="HASH", help="Check against a root published earlier.")
-    ] = None,
+    root: Root = None,
     policy: Policies = None,
     parents: Parents = None,
-    samples: Annotated[str | None, typer.Option(metavar="DIR", help="As for verify.")] = None,
+    samples: Samples = None,
     json: Json = False,
 ) -> None:
     """Verify a ledger, and write one self-contained HTML page about it."""
