@@ -199,6 +199,17 @@ class History:
         """A run's checkpoints, with all that the ledger now knows about them."""
         return list(map(self.amend, self.runs[name].checkpoints())) if name in self.runs else []
 
+    def earlier(self, names: Sequence[str]) -> set[str]:
+        """The runs here of which these are restarts."""
+        openings = (self.runs[name].opening for name in names if name in self.runs)
+        return {name for opening in openings for name in opening.earlier if name in self.runs}
+
+    def unexcused(self, names: Sequence[str]) -> set[str]:
+        """Those of them that lack more than their last moments. A restart does not mend that."""
+        openings = (self.runs[name].opening for name in names if name in self.runs)
+        unrecorded = {name for opening in openings for name in opening.unrecorded}
+        return {n for n in self.earlier(names) if n in unrecorded or not self.runs[n].closed}
+
     def behind(self, names: Sequence[str]) -> list[str]:
         """The other runs here that the figures of these runs rest on."""
         todo, seen = list(names), set(names)
@@ -211,8 +222,7 @@ class History:
             }
             others = {parent.partition("/")[0] for parent in parents} & self.runs.keys()
             others |= {parent.run for parent in inherited if parent.signer is None}
-            if name in self.runs:
-                others |= self.runs[name].opening.earlier.keys() & self.runs.keys()
+            others |= self.earlier([name])
             todo += sorted(others - seen)
             seen |= others
         return todo[len(names) :]

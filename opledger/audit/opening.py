@@ -46,6 +46,8 @@ class Charter:
     statement: bytes | None = None
     earlier: Mapping[str, int] = field(default_factory=dict)
     """The runs of which this is a restart, with their FLOPs."""
+    unrecorded: Sequence[str] = ()
+    """Those of them in which a rank trained on after its log had stopped."""
 
     def __post_init__(self) -> None:
         if self.policy is None:
@@ -91,6 +93,7 @@ def open_run(
         spot_check=charter.settings.spot_check if charter.settings else None,
         statement=charter.statement,
         earlier=dict(charter.earlier),
+        unrecorded=tuple(charter.unrecorded),
     )
     store.create(layout.opening(opening.run), sign(opening, identity))
     return opening

@@ -103,7 +103,9 @@ def verify(
     history = History(store).read(store.runs())
     covered = {} if root is None else _covered_by(root, history)
     behind = history.behind(names)
-    policies = dict.fromkeys(names, policy) | dict.fromkeys(behind)
+    # A restart may load what its earlier runs saved, so the policy must hold for those too.
+    policies = dict.fromkeys(behind) | dict.fromkeys([*names, *history.earlier(names)], policy)
+    judged = history.unexcused(names).union(names)
     replayed = _replay_all(history, policies, pool or Pool(), readers or {}, progress)
 
     reports, findings = [], []
@@ -113,7 +115,7 @@ def verify(
             findings += history.findings(name)
             continue
         report, found = _judge_run(history, history.runs[name], replayed[name], trusted, covered)
-        findings += [f for f in found if name in names or f.code not in CUT_SHORT]
+        findings += [f for f in found if name in judged or f.code not in CUT_SHORT]
         if parents is not None:
             false, stale = _check_parents(history.runs[name], parents)
             findings, report = findings + false, replace(report, gaps=(*report.gaps, *stale))
@@ -171,7 +173,7 @@ def _replay_all(
 def _judge_run(
     history: History, run: Run, replay: Replayed, trusted: Set[bytes], covered: dict[str, int]
 ) -> tuple[RunReport, list[Finding]]:
-    damage = [*replay.damage, *_check_covers(run, history)]
+    damage = [*replay.damage, *_check_covers(run, history), *_check_restart(run, history)]
     audited = history.findings(run.id)
     untrusted = [] if run.opening.operator in trusted else [_untrusted(run)]
 
@@ -245,6 +247,23 @@ def _check_covers(run: Run, history: History) -> Iterator[Finding]:
             file = file or layout.opening(cover.run)
             message = f"{file} was in the ledger when run {run.id} began, and is gone or changed."
             yield Finding("missing-run", message, (), file, run.id)
+
+
+def _check_restart(run: Run, history: History) -> Iterator[Finding]:
+    """What an opening says of earlier runs loosens and tightens its policy, so it must be true."""
+    file, stated = layout.opening(run.id), run.opening.earlier
+    for name, flops in stated.items():
+        other = history.runs.get(name)
+        if other is None or other is run or other.opening.operator != run.opening.operator:
+            problem = "which is no other run of its operator's in the ledger"
+        elif not other.opening.earlier.keys() <= stated.keys():
+            problem = "and leaves out the runs before that"
+        elif other.closed and flops < other.verdicts[-1].conclusion.flops.total:
+            problem = "and gives it fewer FLOPs than it executed"
+        else:
+            continue
+        message = f"{file} says that it restarts run {name}, {problem}."
+        yield Finding("false-restart", message, (), file, run.id)
 
 
 def _covered_by(root: bytes, history: History) -> dict[str, int]:

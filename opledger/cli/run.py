@@ -79,8 +79,9 @@ def report_run(store: Store, outcome: Outcome, show: bool) -> dict[str, Any]:
     history = History(store).read(store.runs())
     run = history.runs.get(outcome.run)
     before = [finding for name in outcome.earlier for finding in history.findings(name)]
-    cut_short = [finding for finding in before if finding.code in CUT_SHORT]
-    findings = [*(f for f in before if f.code not in CUT_SHORT), *history.findings(outcome.run)]
+    unexcused = history.unexcused([outcome.run])
+    cut_short = [f for f in before if f.code in CUT_SHORT and f.run not in unexcused]
+    findings = [*(f for f in before if f not in cut_short), *history.findings(outcome.run)]
     checkpoints = lineages(history, [*outcome.earlier, outcome.run])
     gaps = run.gaps() if run else []
     last = run.verdicts[-1] if run and run.verdicts else None

@@ -8,6 +8,7 @@ import queue
 import threading
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Protocol
 
@@ -58,7 +59,7 @@ class Attempt:
         """Whether the policy wants the script stopped."""
         self.violated = False
         """Whether that is for a finding, which a restart would not mend."""
-        self.flops = 0
+        self._flops = 0
         """What the run had executed by its latest audit."""
 
         with contextlib.ExitStack() as stack:
@@ -79,14 +80,15 @@ class Attempt:
         self, key: Ed25519PrivateKey, name: str, charter: Charter, ranks: Sequence[Rank]
     ) -> None:
         """Open the run in the ledger. The ranks may start recording once this returns."""
-        store, self._ranks = self._store, ranks
+        store, self._ranks, self._charter = self._store, ranks, charter
         self.run = run = open_run(store, key, name, *self._roster, charter, self._attestation).run
         self._schedule = Schedule(run, charter, ranks)
         self._stack.callback(self._schedule.close)
-        self._meter = RunMeter(run, name, len(ranks), charter.policy)
+        self._meter = RunMeter(run, name, len(ranks), charter.policy, sum(charter.earlier.values()))
         self._stack.callback(self._meter.close)
         self._auditing.start(run, charter.parents, partial(mandate, key, run))
         self._notaries.start(store, run, self._provers, charter.settings)
+        self._heard_all = time.monotonic()
         self._observer.started(run, len(ranks), self._roster[1][0].kind)
 
     def step(self) -> None:
@@ -133,6 +135,15 @@ class Attempt:
                     "Run `opledger upload LEDGER` there, and then `opledger recover LEDGER`."
                 )
 
+    def next_charter(self) -> Charter:
+        """For a restart of this run, once it has finished."""
+        charter = self._charter
+        return replace(
+            charter,
+            earlier={**charter.earlier, self.run: self._flops},
+            unrecorded=(*charter.unrecorded, *[self.run] * self._notaries.outlived()),
+        )
+
     def close(self) -> None:
         self._stack.close()
 
@@ -148,6 +159,10 @@ class Attempt:
             self.stopped |= self._schedule.stops
         if left := notaries.reach.silent - before.silent:
             self._observer.problem(f"Nothing has come from {name_ranks(left)} for a while.")
+        if not notaries.reach.silent:
+            self._heard_all = time.monotonic()
+        # Until it is back, neither its FLOPs nor any new save are held to the policy.
+        self.stopped |= self._schedule.stops and time.monotonic() - self._heard_all > LOST
         if notaries.stuck and not self._outage:
             self._observer.problem(f"Sealed files wait on local disk. {notaries.stuck}")
         self._outage = notaries.stuck
@@ -160,7 +175,7 @@ class Attempt:
                 self._end_audit(event)
 
     def _take(self, verdict: Verdict) -> None:
-        self.flops, self._is_closed = verdict.conclusion.flops.total, verdict.closing
+        self._flops, self._is_closed = verdict.conclusion.flops.total, verdict.closing
         self._observer.audited(verdict)
         self._meter.audited(verdict)
         self.violated |= self._schedule.violated(verdict)

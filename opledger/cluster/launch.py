@@ -111,14 +111,14 @@ class _Launcher:
         self._environment = inherited(os.environ, in_ray_job())
         self._folder = os.getcwd()
         self._shape = job.shape
-        self._earlier: dict[str, int] = {}
+        self._charter = job.charter
         store.prepare()
         self._key = identity()
 
     def run(self) -> Outcome:
         outcome, again = self._attempt()
-        while again and len(self._earlier) <= self._job.max_restarts:
-            self._observer.problem(f"Restart {len(self._earlier)} of {self._job.max_restarts}.")
+        while again and (restart := len(self._charter.earlier)) <= self._job.max_restarts:
+            self._observer.problem(f"Restart {restart} of {self._job.max_restarts}.")
             try:
                 outcome, again = self._attempt()
             except UsageError as error:
@@ -145,14 +145,14 @@ class _Launcher:
                 time.sleep(POLL)
             with self._observer.working("Sealing the logs and closing the run"):
                 attempt.finish()
-        earlier, self._earlier[attempt.run] = list(self._earlier), attempt.flops
+        earlier, self._charter = list(self._charter.earlier), attempt.next_charter()
         outcome = Outcome(attempt.run, exits, fleet.first_failure, stopped, fleet.lost, earlier)
         # If the policy stopped it because recording had failed, a restart mends that.
         return outcome, (outcome.failed or stopped) and not signals and not attempt.violated
 
     def _start_patiently(self, stack: contextlib.ExitStack) -> _Started:
         """A first run waits only for machines. A restart follows a fault, and waits out any."""
-        job, is_restart = self._job, bool(self._earlier)
+        job, is_restart = self._job, bool(self._charter.earlier)
         patience = REJOIN * is_restart if job.join_timeout is None else job.join_timeout
         patience = max(patience, _STALE * (is_restart or job.address is not None))
         began, told = time.monotonic(), False
@@ -176,7 +176,7 @@ class _Launcher:
         from opledger.cluster.attempt import Attempt
         from opledger.cluster.fleet import Fleet, nodes
 
-        job, observer, earlier = self._job, self._observer, dict(self._earlier)
+        job, observer, earlier = self._job, self._observer, self._charter.earlier
         if earlier:
             self._store.prepare()
         placed = plan(self._shape, nodes(), job.master_addr)
@@ -188,8 +188,7 @@ class _Launcher:
         address, port = fleet.meeting_point(job.master_addr, job.master_port)
 
         signals = stack.enter_context(_caught_signals())
-        charter = replace(job.charter, earlier=earlier)
-        attempt.open(self._key, os.path.basename(job.script), charter, fleet.ranks)
+        attempt.open(self._key, os.path.basename(job.script), self._charter, fleet.ranks)
         # The name stays the same through restarts, as scripts name their folders by it.
         name = job.name or next(iter(earlier), attempt.run)
         counts = [count for _, count in placed.counts]

@@ -24,7 +24,7 @@ GAUGES = {
     "device_lag_seconds": "Age of the oldest op that is logged and not yet sealed.",
     "device_failed": "1 if the device's log can no longer be written.",
     "run_devices": "Devices in the run.",
-    "run_flops": "FLOPs that the run had executed by its latest audit.",
+    "run_flops": "FLOPs executed by the latest audit, with those of the runs that this restarts.",
     "run_flops_limit": "The policy's max_run_flops.",
     "checkpoint_flops": "The largest figure of a checkpoint, of the kind that the policy limits.",
     "checkpoint_flops_limit": "The policy's max_checkpoint_flops.",
@@ -101,7 +101,11 @@ def meter_device(run: str, rank: int, progress: Callable[[], Progress]) -> Meter
 class RunMeter:
     """Is told of each audit by whoever watches the run."""
 
-    def __init__(self, run: str, script: str, devices: int, policy: Policy | None) -> None:
+    def __init__(
+        self, run: str, script: str, devices: int, policy: Policy | None, spent: int = 0
+    ) -> None:
+        """`spent` is the FLOPs of the runs of which this is a restart."""
+        self._spent = spent
         # A file's name may hold bytes that are not text.
         self._labels = {"run": run, "script": script.encode("unicode_escape").decode()[:100]}
         self._policy = policy = policy or Policy()
@@ -110,7 +114,8 @@ class RunMeter:
             "checkpoint_flops_limit": policy.max_checkpoint_flops,
         }
         self._figures: dict[str, float] = {
-            **dict.fromkeys(("audits", "checkpoints", "checkpoint_flops", "run_flops"), 0),
+            **dict.fromkeys(("audits", "checkpoints", "checkpoint_flops"), 0),
+            "run_flops": spent,
             **{name: limit for name, limit in limits.items() if limit is not None},
             "run_devices": devices,
         }
@@ -130,7 +135,7 @@ class RunMeter:
         saved = [each.flops if by_lineage else each.ceiling for each in conclusion.checkpoints]
         self._gaps |= {(gap.code, gap.subject) for gap in conclusion.gaps}
         self._figures = before | {
-            "run_flops": conclusion.flops.total,
+            "run_flops": self._spent + conclusion.flops.total,
             "checkpoint_flops": max([before["checkpoint_flops"], *saved]),
             "checkpoints": before["checkpoints"] + len(saved),
             "gaps": len(self._gaps),

@@ -17,6 +17,8 @@ from opledger.storage.settings import Settings
 from opledger.storage.store import Store
 
 _EVERY, _CALLS_A_SECOND = 0.25, 2000
+_TOGETHER = 2.0
+"""Seconds within which a rank is seen to end, if what ended its log ended it too."""
 
 
 class Seat(NamedTuple):
@@ -63,6 +65,8 @@ class Notaries:
         self._news = [News()] * len(seats)
         self._stuck: dict[int, float] = {}
         self._told: set[int] = set()
+        self._lost_at: dict[int, float] = {}
+        self._outlived: set[int] = set()
         self._depot: Depot | None = None
         self.reach = Reach()
         self.wanted = 0
@@ -107,9 +111,12 @@ class Notaries:
             if not news.stuck:
                 self._stuck.pop(rank, None)
             if rank in lost:
+                if not ranks[rank].exit and now - self._lost_at[rank] > _TOGETHER:
+                    self._outlived.add(rank)
                 continue
             if pulse.lost or news.failure:
                 lost.add(rank)
+                self._lost_at[rank] = now
                 ranks[rank].abandon()
                 if pulse.lost:
                     yield rank, f"Rank {rank} lost its notary, and is unrecorded: {pulse.lost}."
@@ -124,6 +131,11 @@ class Notaries:
         """Why some notary's files do not reach the ledger."""
         heard = zip(self._news, self._pulses, strict=True)
         return next((news.stuck for news, pulse in heard if news.stuck and not pulse.lost), None)
+
+    def outlived(self) -> bool:
+        """Whether a rank ran on after its log had stopped. One whose machine is gone did not."""
+        machines = {self.seats[rank].machine for rank in self._outlived}
+        return bool(machines) and any(n["Alive"] and n["NodeID"] in machines for n in ray.nodes())
 
     def settle(self, silence: float) -> bool:
         """Whether each has stored the end of its log or is lost, as it is after so long."""

@@ -4,7 +4,6 @@ import contextlib
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from typing import Any
 
 import ray
@@ -89,7 +88,6 @@ class Supervisor:
         self._charter = charter
         self._observer = observer
         self._unproven = unproven
-        self._earlier: dict[str, int] = {}
         self._troubled_since: float | None = None
         self._stop: Stop | None = None
         self.outcome: Outcome | None = None
@@ -128,12 +126,12 @@ class Supervisor:
         if self._stop:
             self._tell(self._stop)
             return True
-        ranks, earlier = [_Rank(worker) for worker in group.workers], dict(self._earlier)
+        ranks, earlier = [_Rank(worker) for worker in group.workers], self._charter.earlier
         with contextlib.ExitStack() as stack:
             try:
                 attempt = Attempt(self._store, group.seats, self._observer, self._unproven)
                 stack.callback(attempt.close)
-                attempt.open(self._key, self._name, replace(self._charter, earlier=earlier), ranks)
+                attempt.open(self._key, self._name, self._charter, ranks)
             except UsageError as error:
                 self._refuse(error)
                 return True
@@ -155,14 +153,14 @@ class Supervisor:
             attempt.finish()
             stopped = self._stop is not None and any(exit.killed for exit in exits)
             self._stop = _POLICY if attempt.violated else self._stop
-            self._earlier[attempt.run] = attempt.flops
+            self._charter = attempt.next_charter()
             self.outcome = Outcome(attempt.run, exits, first_failure, stopped, earlier=[*earlier])
         return ended is not None
 
     def _refuse(self, error: UsageError) -> None:
         """A restart waits out any trouble, as it follows a fault."""
         self._troubled_since = since = self._troubled_since or time.monotonic()
-        final = not self._earlier or time.monotonic() - since > REJOIN
+        final = not self._charter.earlier or time.monotonic() - since > REJOIN
         self._tell(Stop(str(error).replace("--unproven", "unproven=True"), final))
 
     def _tell(self, message: Stop | None) -> None:

@@ -78,6 +78,8 @@ class Opening(Record, frozen=True):
     """What the operator signs for this purpose: an import's sources, or a robustness result."""
     earlier: dict[str, int] = {}
     """The runs of which this is a restart, each with the FLOPs that it was seen to execute."""
+    unrecorded: tuple[str, ...] = ()
+    """Those of them in which a rank trained on after its log had stopped."""
 
     def __post_init__(self) -> None:
         within(len(self.devices), LIMITS.devices, "devices")
