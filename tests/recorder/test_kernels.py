@@ -13,6 +13,7 @@ import torch
 from blake3 import blake3
 
 import opledger
+from opledger.recorder.kernels import Kernels
 from opledger.recorder.kernels.ptx import has_matrix_instructions, may_have_matrix_instructions
 from tests.commands import opledger as command
 from tests.commands import script, sql
@@ -166,6 +167,26 @@ def test_kernels_from_before_a_recording_are_not_taken_as_allowed(load):
     with opledger.record(policy="policy.toml") as session:
         torch.ones(1)
     assert set(codes(session)) == {"policy-kernel"}
+
+
+@pytest.mark.parametrize("launched", ["tile", "other"])
+def test_a_kernel_from_inductors_launcher_is_held_to_its_region(folder, monkeypatch, launched):
+    from torch._inductor.runtime.static_triton_launcher import StaticallyLaunchedTritonKernel
+
+    Path("tile.cubin").write_bytes(b"machine code")
+    Path("tile.ptx").write_text("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32")
+    kernel = object.__new__(StaticallyLaunchedTritonKernel)
+    driver = types.SimpleNamespace(_load_kernel=lambda *_: (None, 1, 0, 0))
+    vars(kernel).update(
+        function=None, cubin_path="tile.cubin", name="tile", shared=0, C_impl=driver
+    )
+    made, init = [], Kernels.__init__
+    monkeypatch.setattr(Kernels, "__init__", lambda *args: made.append(args[0]) or init(*args))
+    with opledger.record() as session:
+        exec("kernel.load_kernel(0)", {"__name__": "torch._inductor.runtime", "kernel": kernel})
+        made[0].region_without_math(f"{launched}.run(x, stream=stream0)")
+    assert codes(session) == ["hidden-math"] * (launched == "tile")
+    assert [k["digest"] for k in kernels()] == [blake3(b"machine code").hexdigest()]
 
 
 TRITON = """
