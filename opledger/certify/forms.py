@@ -68,7 +68,7 @@ class Layers:
             if not isinstance(each, Filters) and each.ndim == 2
         }
         if len(weights) == len(affine.weights):
-            return Affine(weights, affine.bias[rows], affine.bulk[rows], affine.roundings)
+            return affine._replace(weights=weights, bias=affine.bias[rows], bulk=affine.bulk[rows])
         picks = matrix(len(rows), affine.size)
         picks[np.arange(len(rows)), rows] = 1
         return self.through(affine, picks)
@@ -85,21 +85,22 @@ class Layers:
         if len(kept) < len(weights):
             return self.scaled(self._own_layer(affine), factors)
         # The factor itself may be rounded, or be a reciprocal or a root.
-        return Affine(kept, affine.bias * factors, affine.bulk * abs(factors), affine.roundings + 6)
+        errors = _errors(affine, 6, abs(factors).max())
+        return Affine(kept, affine.bias * factors, affine.bulk * abs(factors), *errors)
 
     def shifted(self, affine: Affine, shifts: Array) -> Affine:
         if not shifts.any():
             return affine
         bias, bulk = affine.bias + shifts, affine.bulk + abs(shifts)
-        return Affine(affine.weights, bias, bulk, affine.roundings + 2)
+        return Affine(affine.weights, bias, bulk, *_errors(affine, 2, shift=abs(shifts).max()))
 
     def added(self, a: Affine, b: Affine) -> Affine:
         """Weights are never summed, as their rounding errors would not cancel with them."""
         if a.weights.keys() & b.weights.keys():
             a, b = (b, a) if _source_of(b) is not None else (a, b)
             b = self._own_layer(b)
-        weights = {**a.weights, **b.weights}
-        return Affine(weights, a.bias + b.bias, a.bulk + b.bulk, max(a.roundings, b.roundings) + 1)
+        errors = max(a.roundings, b.roundings) + 1, a.gain + b.gain, a.underflows + b.underflows + 1
+        return Affine({**a.weights, **b.weights}, a.bias + b.bias, a.bulk + b.bulk, *errors)
 
     def through(self, affine: Affine, weights: Weights) -> Affine:
         """After a matrix or a convolution."""
@@ -109,10 +110,11 @@ class Layers:
         if joined is None:
             return self.through(self._own_layer(affine), weights)
         taps = weights.taps if isinstance(weights, Filters) else weights
-        sizes = weights._replace(taps=abs(taps)) if isinstance(weights, Filters) else abs(taps)
-        terms = int(np.count_nonzero(taps.reshape(len(taps), -1), axis=1).max())
+        rows = abs(taps).reshape(len(taps), -1)
+        sizes = weights._replace(taps=abs(taps)) if isinstance(weights, Filters) else rows
+        terms = int(np.count_nonzero(rows, axis=1).max())
         bias, bulk = applied(weights, affine.bias), applied(sizes, affine.bulk)
-        return Affine({source: joined}, bias, bulk, affine.roundings + terms + 1)
+        return Affine({source: joined}, bias, bulk, *_errors(affine, terms + 1, rows.sum(1).max()))
 
     def layer_of(self, affine: Affine) -> int:
         affine = self.current(affine)
@@ -134,6 +136,14 @@ class Layers:
 def matrix(rows: int, columns: int) -> Array:
     require(rows * columns <= MAX_MATRIX, f"it would need a matrix of {rows:,} by {columns:,}")
     return np.zeros((rows, columns))
+
+
+def _errors(
+    affine: Affine, roundings: int, factor: float = 1, shift: float = 0
+) -> tuple[int, float, float]:
+    """Its last three fields, after an op that multiplies and adds at most so much."""
+    gain = affine.gain * max(1, factor) + shift
+    return affine.roundings + roundings, gain, affine.underflows * factor + roundings
 
 
 def _source_of(affine: Affine) -> int | None:

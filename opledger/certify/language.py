@@ -219,7 +219,7 @@ def blamed(function: Any, preferred: str | None = None) -> Iterator[None]:
         yield
     except SpecificationError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         code = getattr(inspect.unwrap(function), "__code__", None)
         if code is None:
             raise

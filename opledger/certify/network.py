@@ -37,6 +37,10 @@ class Affine(NamedTuple):
     """The sum of the magnitudes that went into the bias."""
     roundings: int
     """The most times that the model rounds any one term on its way here."""
+    gain: float = 1
+    """No value on the way is more than so many times the largest source, or than this itself."""
+    underflows: float = 0
+    """The roundings on the way, each times the most that later factors can enlarge it."""
 
     @property
     def size(self) -> int:

@@ -21,13 +21,16 @@ def error_bound(
     # One rounding more, for an input that is given more precisely than the model takes it.
     model = np.expm1((layer.roundings + 1) * np.log1p(float(limits.eps) / 2))
     share = model + _OWN * sum(each.size for each in network.layers)
-    tiny = float(limits.smallest_normal)
+    tiny, most = float(limits.smallest_normal), float(limits.max) / (1 + share)
 
     reach = elementwise("maximum", elementwise("negative", lower), upper)
     reach = elementwise("add", reach, scalar(tiny / share))
+    # A value on the way may overflow, though a later factor would have brought it back.
+    safe = elementwise("greater", scalar(most / layer.gain * (layer.gain < most)), reach)
+    reach = elementwise("where", safe, reach, scalar(np.inf))
     (key,) = weights.rows
-    bulk = as_column(layer.bulk + 2 * (layer.roundings + 1) * tiny / share)
+    bulk = as_column(layer.bulk + 2 * (layer.underflows + 1) * tiny / share)
     total = matmul(elementwise("absolute", weights), reach)
     total = elementwise("add", total, Sparse(weights.rows, ANY, {(key, ALL): bulk}))
-    fits = elementwise("greater", scalar(float(limits.max) / (1 + share)), total)
+    fits = elementwise("greater", scalar(most), total)
     return elementwise("where", fits, elementwise("multiply", total, scalar(share)), scalar(np.inf))

@@ -20,6 +20,8 @@ from opledger.graph.operators.table import FLOATS
 Operand: TypeAlias = Any
 """An `Activation`, or the array or number that a constant is."""
 
+_OVERWRITTEN = "it reads memory that an earlier op changed in place"
+
 
 class _Site:
     """One node, with its operands and parameters by their schema names."""
@@ -37,6 +39,11 @@ class _Site:
         value = self.given.get(name, default)
         require(not isinstance(value, Activation), f"its {name} depends on the input")
         return np.asarray(value, np.float64)
+
+    @property
+    def places(self) -> Any:
+        require(isinstance(self.x, Activation), "its operand does not depend on the input")
+        return self.x.places
 
     def pair(self, name: str, default: Any) -> Any:
         """A parameter for each of two dimensions. With one, the first is a dummy."""
@@ -131,7 +138,7 @@ def _product(left: str, right: str, bias: str = "", turned: bool = True) -> Any:
 
 
 def _mean(site: _Site) -> Operand:
-    index = site.x.places
+    index = site.places
     dims = site.given.get("dim") or range(index.ndim)
     moved = np.moveaxis(index, dims, range(-len(dims), 0))
     terms = prod(moved.shape[-len(dims) :])
@@ -140,7 +147,7 @@ def _mean(site: _Site) -> Operand:
 
 
 def _slide(site: _Site, taps: Any, stride: Any, before: Any) -> Activation:
-    shape = site.x.places.shape
+    shape = site.places.shape
     require(len(shape) in (3, 4), "only batches of one or two dimensions are supported")
     image, places = ((1, *each[2:])[-2:] for each in (shape, site.shape))
     require(shape[1] == taps.shape[1] and shape[0] == site.layers.examples, "it is not on a batch")
@@ -187,7 +194,7 @@ def _average(site: _Site) -> Operand:
         return y
     inside = []
     for axis, (length, places) in enumerate(
-        zip(site.x.places.shape[2:], site.shape[2:], strict=True)
+        zip(site.places.shape[2:], site.shape[2:], strict=True)
     ):
         starts = np.arange(places) * stride[axis] - before[axis]
         inside.append(np.minimum(starts + size[axis], length) - np.maximum(starts, 0))
@@ -195,7 +202,7 @@ def _average(site: _Site) -> Operand:
 
 
 def _adaptive(site: _Site) -> Operand:
-    size, rest = zip(*map(divmod, site.x.places.shape[-2:], site.shape[-2:]), strict=True)
+    size, rest = zip(*map(divmod, site.places.shape[-2:], site.shape[-2:]), strict=True)
     require(not any(rest), "its windows are not all of one size")
     return _pooled(site, size, size, (0, 0))
 
@@ -253,9 +260,8 @@ def network_of(model: Model) -> Network:
     graph = model.graph
     if len(graph.outputs) != 1:
         raise UsageError(f"The model has {len(graph.outputs)} outputs. It needs one, the scores.")
-    # An op that writes in place may matter though nothing reads its result.
     needed = {node.name for node in graph.pruned().nodes}
-    nodes = [node for node in graph.nodes if node.name in needed or node.op.endswith("_")]
+    nodes = [node for node in graph.nodes if node.name in needed or _may_write(node)]
     if unsupported := [node for node in nodes if node.op.removesuffix("_") not in _OPS]:
         raise UsageError(_refusal(unsupported))
     read = {*graph.outputs, *(block for node in nodes for block in node.inputs)}
@@ -276,7 +282,8 @@ def network_of(model: Model) -> Network:
     if others := dtypes.difference(FLOATS):
         raise UsageError(f"The model computes in {others.pop()}. It must be {', '.join(FLOATS)}.")
     with _about("The model's output"):
-        scores: Operand = values.get(graph.outputs[0])
+        require(graph.outputs[0] in values, _OVERWRITTEN)
+        scores: Operand = values[graph.outputs[0]]
         require(isinstance(scores, Activation), "it does not depend on the input")
         layers.layers.append(last := layers.ordered(scores))
         require(last.size > 1, "it needs a score for each of two classes or more")
@@ -284,12 +291,18 @@ def network_of(model: Model) -> Network:
     return Network(tuple(layers.layers), shape, min(dtypes, key=FLOATS.index))
 
 
+def _may_write(node: Node) -> bool:
+    """Whether it may matter though nothing reads its result. A custom op's name does not say."""
+    standard = node.op.startswith(("aten.", "onnx."))
+    return node.op.endswith("_") or "out" in node.args or not standard
+
+
 def _run(nodes: list[Node], layers: Layers, values: dict[str, Operand]) -> None:
     memory: dict[str, str] = {}
     for node in nodes:
         with _about(str(node)), np.errstate(all="ignore"):
-            missing = not values.keys() >= set(node.inputs)
-            require(not missing, "it reads memory that an earlier op changed in place")
+            require("out" not in node.args, "it writes in place, through `out`")
+            require(values.keys() >= set(node.inputs), _OVERWRITTEN)
             op, result = node.op.removesuffix("_"), node.outputs[0]
             value = _OPS[op](_Site(layers, node, values))
             if isinstance(value, Activation):

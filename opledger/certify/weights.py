@@ -17,6 +17,7 @@ from opledger.errors import UsageError
 from opledger.graph.builder import Model
 from opledger.graph.dag import Graph
 from opledger.graph.files import MAX_FILE, MAX_JSON, load, load_model, read_bytes, size_of
+from opledger.graph.form import is_floating
 from opledger.storage.hashing import hash_bytes, hash_path
 from opledger.storage.rows import File, text
 
@@ -24,6 +25,7 @@ Arrays: TypeAlias = dict[str, NDArray[Any]]
 
 _CHECKPOINTS = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".npz")
 _WRAPPERS = ("module.", "_orig_mod.")
+_STATE = (".weight", ".bias", ".running_mean", ".running_var")
 _MALFORMED = (ValueError, TypeError, LookupError, OSError, EOFError, RuntimeError, MemoryError)
 _BAD_FILE = (*_MALFORMED, zipfile.BadZipFile, zlib.error, pickle.UnpicklingError)
 
@@ -54,10 +56,10 @@ def load_weighted(path: str, checkpoint: str | None = None) -> Loaded:
         # PyTorch takes a symbolic size to be at least 2.
         model = load_model(path, batch=2 if suffix == ".pt2" else 1)
     names = {each.name: each.name for each in model.graph.inputs}
-    files = [graph]
+    files, learned = [graph], {name for name in names if _looks_learned(model, name)}
     try:
         if suffix == ".pt2":
-            names = _exported(Path(path), model)
+            names, learned = _exported(Path(path), model)
         elif suffix == ".onnx" and len(names) > len(model.weights) + 1:
             files += _external(Path(path), model)
     except _BAD_FILE as error:
@@ -65,7 +67,7 @@ def load_weighted(path: str, checkpoint: str | None = None) -> Loaded:
     if graph != _hashed(Path(path)):
         raise UsageError(f"{path} changed while it was being read.")
     if checkpoint is not None:
-        files = [_replace(model, names, Path(checkpoint))]
+        files = [_replace(model, names, learned, Path(checkpoint))]
     return Loaded(model, graph, tuple(files))
 
 
@@ -77,16 +79,23 @@ def _hashed(path: Path) -> File:
         raise UsageError(f"{path} cannot be read: {error.strerror}.") from error
 
 
-def _exported(path: Path, model: Model) -> dict[str, str]:
-    """Adds a `.pt2`'s tensors, and gives each one's block by its name in the module."""
+def _looks_learned(model: Model, name: str) -> bool:
+    """Only a `.pt2` says which of its constants belong to the state dict."""
+    is_matrix = sum(n > 1 for n in model.graph.specs[name].shape) > 1
+    return is_matrix or f".{name}".endswith(_STATE)
+
+
+def _exported(path: Path, model: Model) -> tuple[dict[str, str], set[str]]:
+    """Adds a `.pt2`'s tensors. Gives each one's block by its name, and the state dict's names."""
     from opledger.graph.importers.pt2 import read_program
 
-    names = {
-        spec[f"{kind}_name"]: spec["arg"]["name"]
-        for entry in read_program(path)["graph_module"]["signature"]["input_specs"]
-        for kind, spec in entry.items()
-        if kind in ("parameter", "buffer", "tensor_constant")
-    }
+    names, learned = {}, set()
+    for entry in read_program(path)["graph_module"]["signature"]["input_specs"]:
+        for kind, spec in entry.items():
+            if kind in ("parameter", "buffer", "tensor_constant"):
+                names[spec[f"{kind}_name"]] = spec["arg"]["name"]
+            if kind == "parameter" or (kind == "buffer" and spec["persistent"]):
+                learned.add(spec[f"{kind}_name"])
     with zipfile.ZipFile(path) as archive:
 
         def member(name: str, limit: int) -> bytes:
@@ -108,7 +117,7 @@ def _exported(path: Path, model: Model) -> dict[str, str]:
                         model.weights[names[name]] = np.ndarray(
                             spec.shape, dtype, data, start, steps
                         )
-    return names
+    return names, learned
 
 
 def _external(path: Path, model: Model) -> list[File]:
@@ -127,8 +136,8 @@ def _external(path: Path, model: Model) -> list[File]:
     return [_hashed(place) for place in sorted(places)]
 
 
-def _replace(model: Model, names: Mapping[str, str], path: Path) -> File:
-    """All of the checkpoint must be used, or the result would be about some other model."""
+def _replace(model: Model, names: Mapping[str, str], learned: set[str], path: Path) -> File:
+    """It must hold all that was learned and no more, or the result is about some other model."""
     data = read_bytes(path)
     try:
         groups = list(_groups(_READERS.get(path.suffix.lower(), _pytorch)(data)))
@@ -159,9 +168,8 @@ def _replace(model: Model, names: Mapping[str, str], path: Path) -> File:
                 f"The model has no weight named {name}, which {path} holds. ONNX exporters rename "
                 "and merge weights as they optimise; a .pt2 keeps their names."
             )
-    for name, block in names.items():
-        is_matrix = sum(n > 1 for n in model.graph.specs[block].shape) > 1
-        if is_matrix and block in model.weights and name not in state:
+    for name in sorted(learned - state.keys()):
+        if names[name] in model.weights and is_floating(model.graph.specs[names[name]].dtype):
             raise UsageError(f"{path} lacks the model's weight {name}.")
     return named(hash_bytes(data), path)
 

@@ -40,10 +40,10 @@ class Robustness(Struct, frozen=True):
     @property
     def summary(self) -> str:
         by = f"the custom certifier {self.method}, which may be unsound" if self.custom else None
-        clip = f", clipped to [{self.clip[0]:g}, {self.clip[1]:g}]" if self.clip else ""
+        clip = f", clipped to [{self.clip[0]:.15g}, {self.clip[1]:.15g}]" if self.clip else ""
         return (
             f"{self.counts[Outcome.CERTIFIED]:,} of {len(self.outcomes):,} inputs certified "
-            f"at radius {self.radius:g}{clip}, by {by or self.method}"
+            f"at radius {self.radius:.15g}{clip}, by {by or self.method}"
         )
 
     def is_about(self, files: Iterable[File]) -> bool:

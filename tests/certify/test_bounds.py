@@ -141,6 +141,25 @@ def test_a_model_that_may_overflow_or_underflow_is_not_certified(method):
     assert outcome(model, method, 1e-9) is Outcome.NOT_CERTIFIED
 
 
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(
+    ("dtype", "factor", "weights", "x"),
+    [
+        ("float16", 1000, (2e-3, 1e-3), 100.0),
+        ("float16", 1, (2e-3, 1e-3), 1e5),
+        ("float32", 1e-30, (1e30, 0), 1e-20),
+    ],
+)
+def test_overflow_and_underflow_before_a_product_are_seen(method, dtype, factor, weights, x):
+    b = Builder()
+    scaled = b.input("x", (1, 1), dtype) * factor
+    model = b.model(scaled @ b.weight("w", np.array([weights], dtype)))
+    with np.errstate(all="ignore"):
+        scores = Executor(*model)(x=np.array([[x]], dtype))[0][0]
+    assert not scores[0] > scores[1]
+    assert outcome(model, method, x) is Outcome.NOT_CERTIFIED
+
+
 def test_results_do_not_depend_on_batches_or_threads():
     network = network_of(networks.convolutional())
     examples, heard = random_examples(network, 150, 0.02), []

@@ -59,6 +59,13 @@ def test_an_exported_module_gives_pytorchs_scores(tmp_path):
     loaded = load_weighted(exported(module, tmp_path / "m.pt2", 4, 2, 6, 5, dynamic=True))
     assert np.allclose(scores(loaded.model, points), module(points).detach(), atol=1e-5)
     assert loaded.weights == (loaded.graph,)
+    # The constants that no state dict holds stay the model's own, and nothing else does.
+    torch.save(state := module.state_dict(), checkpoint := str(tmp_path / "c.pt"))
+    load_weighted(str(tmp_path / "m.pt2"), checkpoint)
+    del state["norm.running_mean"]
+    torch.save(state, checkpoint)
+    with pytest.raises(UsageError, match=r"lacks the model's weight norm\.running_mean"):
+        load_weighted(str(tmp_path / "m.pt2"), checkpoint)
 
 
 @pytest.mark.slow
@@ -124,6 +131,20 @@ def test_a_graph_with_its_weights_in_a_file_gives_the_executors_scores(kind, tmp
         network_of(load_weighted(str(tmp_path / "m.graph")).model)
 
 
+def test_an_onnx_model_does_not_lend_its_bias_to_a_checkpoint(tmp_path):
+    import onnx
+
+    m = Onnx(x=(1, 2))
+    path = m.save(tmp_path / "m.onnx", m("Gemm", "x", m.random(2, 2), m.random(2)))
+    model = onnx.load(path)
+    for at, name in enumerate(("fc.weight", "fc.bias")):
+        model.graph.initializer[at].name = model.graph.node[0].input[at + 1] = name
+    onnx.save(model, path)
+    np.savez(tmp_path / "w.npz", **{"fc.weight": np.eye(2)})
+    with pytest.raises(UsageError, match=r"lacks the model's weight fc\.bias"):
+        load_weighted(str(path), str(tmp_path / "w.npz"))
+
+
 def test_a_checkpoint_alone_is_not_a_model(tmp_path):
     (tmp_path / "c.pt").touch()
     with pytest.raises(UsageError, match="holds weights and no graph"):
@@ -163,6 +184,7 @@ def test_a_checkpoint_replaces_the_models_weights(perceptron_file, tmp_path):
     [
         (lambda s: s | {"4.weight": torch.ones(2)}, "no weight named 4.weight"),
         (lambda s: {k: v for k, v in s.items() if k != "2.weight"}, "lacks the model's weight"),
+        (lambda s: {k: v for k, v in s.items() if k != "2.bias"}, "lacks the model's weight"),
         (lambda s: s | {"0.bias": torch.ones(2)}, r"0.bias is \[2\]"),
         (lambda s: {"model": s, "average": s}, "and holds 2"),
         (lambda s: [1], "and holds 0"),
@@ -189,15 +211,29 @@ def test_an_archive_whose_strides_leave_their_data_is_refused(perceptron_file, t
         load_weighted(str(tmp_path / "m.pt2"))
 
 
-def test_a_write_through_a_view_is_refused_and_not_lost(tmp_path):
+@torch.library.custom_op("certify_tests::flip", mutates_args=("y",))
+def flip(y: torch.Tensor) -> None:
+    y.neg_()
+
+
+@pytest.mark.parametrize(
+    ("write", "problem"),
+    [
+        (lambda y: y.view(-1).relu_(), "changed in place"),
+        (lambda y: y.relu_(), "output cannot be certified: it reads memory"),
+        (lambda y: torch.neg(y, out=y), "through `out`"),
+        (flip, r"does not support certify_tests\.flip"),
+    ],
+)
+def test_a_write_behind_a_view_is_refused_and_not_lost(write, problem, tmp_path):
     class Sly(nn.Module):
         def forward(self, x):
-            y = x * 2
-            y.view(-1).relu_()
-            return y + 1
+            view = (y := x * 2).view(1, 4)
+            write(y)
+            return view
 
     model = load_weighted(exported(Sly(), tmp_path / "m.pt2", 1, 4)).model
-    with pytest.raises(UsageError, match="changed in place"):
+    with pytest.raises(UsageError, match=problem):
         network_of(model)
 
 
@@ -208,6 +244,7 @@ def test_a_write_through_a_view_is_refused_and_not_lost(tmp_path):
         (lambda b, x: b.softmax(x), "from before the softmax"),
         (lambda b, x: x * x, r"\(aten.mul\) cannot be certified: both of its factors"),
         (lambda b, x: 1 / x, "its other depends on the input"),
+        (lambda b, x: x + b.apply("mean", b.normal(2), dim=(0,)), "operand does not depend on"),
         (lambda b, x: x / 0, "not all finite"),
         (lambda b, x: x.permute(1, 0) @ b.normal(2, 2), "mixes a batch's examples"),
         (lambda b, x: b.apply("mean", x, dim=(0,)), "mixes a batch's examples"),

@@ -164,6 +164,17 @@ def test_an_unsound_certifier_is_refused_with_its_counterexample(folder, monkeyp
     assert np.load(re.search(r"in (\S+\.npy)", result.err)[1]).tolist() == found["point"]
 
 
+def test_a_rule_that_exits_is_an_error_at_its_line():
+    Path("mine.py").write_text(UNSOUND.replace("self.upper = value.map(least)", "raise SystemExit"))
+    result = certify("--spec", "mine.py")
+    assert (result.status, result.out) == (2, "")
+    assert "mine.py, line 6" in result.err
+
+
+def test_the_stated_radius_is_not_rounded_up():
+    assert "at radius 0.00784313725," in certify("--eps", "0.00784313725").out
+
+
 def test_a_signed_result_is_bound_to_its_files_and_verifies():
     run = certify("--ledger", "ledger", "--json").json["run"]
     signed = robustness_of(History(Store("ledger")).read([run]).runs[run].opening)
