@@ -9,8 +9,8 @@ from opledger.attest.attestation import Link
 from opledger.attest.judgement import Standing
 from opledger.attest.terms import Capacity
 from opledger.cli.devices import host_line
-from opledger.cli.terminal import out, plural, say, show_findings, show_gaps, table
-from opledger.words import UNKNOWN, figure, rate, size
+from opledger.cli.terminal import out, say, show_findings, show_gaps, table
+from opledger.words import UNKNOWN, figure, plural, rate, size
 
 
 def attestation_json(judgement: Judgement) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from opledger.analysis.lineage import lineage_of, lineages, named
 from opledger.audit import History, RunState
 from opledger.audit.certificate import check_weights, issue, read_certificate, uncovered
 from opledger.cli.lineage import ceiling, figure
-from opledger.cli.terminal import err, flops, out, plural, print_json, say, show_findings
+from opledger.cli.terminal import err, out, print_json, say, show_findings
 from opledger.cli.verify import verify_with_progress
 from opledger.errors import UsageError
 from opledger.findings import Finding
@@ -19,6 +19,7 @@ from opledger.storage.identity import identity, spell_key, trusted_keys
 from opledger.storage.records import public_key
 from opledger.storage.store import Store
 from opledger.summaries import Checkpoint
+from opledger.words import flops, plural
 
 
 def _subject(history: History, runs: Sequence[str], name: str) -> Checkpoint:

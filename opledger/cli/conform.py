@@ -6,7 +6,7 @@ from pathlib import Path
 
 from opledger.attest import take_inventory
 from opledger.attest.conformance import proof_suite
-from opledger.cli.terminal import out, plural, print_json, say
+from opledger.cli.terminal import out, print_json, say
 from opledger.graph.conformance import (
     Outcome,
     Result,
@@ -18,6 +18,7 @@ from opledger.graph.conformance import (
     replay,
     write_evidence,
 )
+from opledger.words import plural
 
 
 def suites(backend: str) -> list[Suite]:

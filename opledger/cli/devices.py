@@ -2,8 +2,8 @@
 
 from opledger.attest import DeviceInfo, Inventory, take_inventory
 from opledger.attest.inventory import Host
-from opledger.cli.terminal import out, plural, print_json, say, table
-from opledger.words import UNKNOWN, rate, size
+from opledger.cli.terminal import out, print_json, say, table
+from opledger.words import UNKNOWN, plural, rate, size
 
 
 def show_devices(json: bool) -> None:

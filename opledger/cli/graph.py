@@ -6,16 +6,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 from rich.filesize import decimal
 
-from opledger.cli.terminal import (
-    flops,
-    out,
-    plural,
-    print_json,
-    say,
-    show_findings,
-    show_gaps,
-    table,
-)
+from opledger.cli.terminal import out, print_json, say, show_findings, show_gaps, table
 from opledger.errors import DamageError, UsageError
 from opledger.findings import Gap
 from opledger.graph.dag import Graph
@@ -23,6 +14,7 @@ from opledger.graph.declaration import Declaration
 from opledger.graph.files import load, save
 from opledger.graph.profile import Profile, profile
 from opledger.storage.policy import read_policy, whole_number
+from opledger.words import flops, plural
 
 if TYPE_CHECKING:
     from opledger.audit.approval import Ruling

@@ -1,7 +1,8 @@
 """`opledger upload`."""
 
-from opledger.cli.terminal import out, plural, print_json, say
+from opledger.cli.terminal import out, print_json, say
 from opledger.storage.store import Store
+from opledger.words import plural
 
 
 def upload_spool(ledger: str, json: bool) -> int:

@@ -18,10 +18,8 @@ from opledger.cli.attestation import attestation_json, show_devices
 from opledger.cli.checks import checks_json, show_checks, show_witness
 from opledger.cli.terminal import (
     err,
-    flops,
     gaps_json,
     out,
-    plural,
     print_json,
     say,
     show_findings,
@@ -34,6 +32,7 @@ from opledger.storage.imported import CAVEAT
 from opledger.storage.policy import read_policy
 from opledger.storage.records import Purpose
 from opledger.storage.store import Store
+from opledger.words import flops, plural
 
 _NO_ROOT = (
     "a latest run that was deleted whole, or a ledger that its signer wrote again, would pass too. "

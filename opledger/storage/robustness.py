@@ -3,8 +3,6 @@
 from collections.abc import Iterable
 from enum import StrEnum
 
-import msgpack
-import msgspec
 from msgspec import Struct
 
 from opledger.storage.records import Opening, Purpose, unpack
@@ -53,10 +51,7 @@ class Robustness(Struct, frozen=True):
 
 
 def robustness_of(opening: Opening) -> Robustness | None:
-    """The result that a run states, or None for another kind of run or an unreadable statement."""
-    if opening.purpose is not Purpose.ROBUSTNESS or opening.statement is None:
+    """The result that a run states, if any. Raises ValueError if its statement is malformed."""
+    if opening.purpose is not Purpose.ROBUSTNESS:
         return None
-    try:
-        return unpack(opening.statement, Robustness)
-    except (ValueError, TypeError, msgspec.DecodeError, msgpack.UnpackException):
-        return None
+    return unpack(opening.statement or b"", Robustness)

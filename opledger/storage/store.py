@@ -55,7 +55,7 @@ class Store:
         if not names and not os.path.exists(self.location):
             return f"does not exist, {advice}"
         for top in (layout.RUNS, layout.OPS):
-            if os.path.islink(os.path.join(self.location, top)):
+            if self.is_link(top):
                 return f"has a symbolic link as {top}, and none is followed inside a ledger."
         if any(layout.run_of(name.replace("\\", "/")) for name in names):
             return "has files with \\ in their names in place of folders. Unpack it with `unzip`."
@@ -166,6 +166,9 @@ class Store:
             kind = UnreachableError if self.medium.remote else UsageError
             problem = error.strerror or error
             raise kind(f"Cannot list {path or 'the top'} in {self._name}: {problem}.") from error
+
+    def is_link(self, path: str) -> bool:
+        return not self.shared and os.path.islink(os.path.join(self.location, path))
 
     def is_litter(self, path: str) -> bool:
         """Whether macOS or Windows left this file, and no reader of Arrow could take it for ops."""
