@@ -267,7 +267,8 @@ def test_notaries_on_other_machines_write_to_s3_and_lose_nothing_in_an_outage(st
         s3.fail(None)
         assert run.finish() == 0, run.output
         after = Aftermath(run.ledger)
-        assert (after.report.ok, after.report.runs[0].gaps) == (True, ())
+        assert after.report.ok
+        assert [gap.code for gap in after.report.runs[0].gaps] == ["unproven-gpu"]
         assert after.missing(0, 0) == after.missing(0, 1) == []
         assert len(after.exact()) == len(list(Path().glob("step-*.pt")))
 
