@@ -13,6 +13,8 @@ from opledger.errors import DamageError
 from opledger.storage import layout
 from opledger.storage.limits import LIMITS, check_entries, check_size
 
+LINK = "is a symbolic link, and none is followed inside a ledger (`cp -rL` makes a copy with none)"
+
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY
 
 
@@ -107,8 +109,7 @@ class Folder:
 
 
 def _link(path: str) -> OSError:
-    problem = f"{path} is a symbolic link, and none is followed inside a ledger"
-    return OSError(errno.ELOOP, f"{problem} (`cp -rL` makes a copy with none)")
+    return OSError(errno.ELOOP, f"{path} {LINK}")
 
 
 def _enter(folder: int, name: str, make: bool) -> int:
