@@ -33,6 +33,7 @@ COLLECTIVES = {
         broadcast_=("broadcast", "tensors", "tensors"),
         reduce_=("reduce", "tensors", "tensors"),
         gather_=("gather", "input_tensors", "output_tensors"),
+        gather_into_tensor_=("gather", "input_tensor", "output_tensor"),
         scatter_=("scatter", "input_tensors", "output_tensors"),
         barrier=("barrier", None, None),
         monitored_barrier_=("barrier", None, None),
