@@ -9,10 +9,9 @@ from types import FrameType
 import torch
 from torch import UntypedStorage
 
-from opledger.recorder.patches import require
 from opledger.recorder.pytorch.tensors import tensors_in
+from opledger.recorder.pytorch.unseen import unseen
 
-_no_function = require(torch._C, "DisableTorchFunction")
 _lock = threading.RLock()
 
 
@@ -56,6 +55,6 @@ def _written_in(frame: FrameType) -> set[int]:
         return set()
     found = set()
     for tensor in tensors_in(values):
-        with _no_function(), suppress(RuntimeError):  # It has no storage.
+        with unseen(), suppress(RuntimeError):  # It has no storage.
             found.add(id(tensor.untyped_storage()))
     return found

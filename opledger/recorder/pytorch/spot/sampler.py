@@ -22,12 +22,12 @@ from opledger.graph.spot import Sample, judge
 from opledger.graph.spot.precision import FORMATS
 from opledger.recorder.journal import Journal
 from opledger.recorder.memory import Memory
-from opledger.recorder.patches import require
 from opledger.recorder.pytorch.races import being_written, is_shared
 from opledger.recorder.pytorch.roles import Roles
 from opledger.recorder.pytorch.spot import attention, convolutions, products, rows
 from opledger.recorder.pytorch.spot.cut import Cut
 from opledger.recorder.pytorch.tensors import tensors_in
+from opledger.recorder.pytorch.unseen import unseen
 from opledger.storage.samples import digest_and_keep, excess_of
 from opledger.storage.sampling import CHECK, Pace, SpotCheck, draws
 from opledger.storage.settings import Settings
@@ -40,8 +40,6 @@ EARLY = 100
 _MEMORY = 0.95
 """How much the mean FLOPs of an op remember of each earlier window."""
 _IN_FLIGHT = 256
-_no_dispatch = require(torch._C, "_DisableTorchDispatch")
-_no_function = require(torch._C, "DisableTorchFunction")
 
 
 class Weighted(int):
@@ -124,11 +122,11 @@ class Sampler:
             if is_due:
                 named = dict(zip(roles.names, values, strict=True))
                 is_steady = partial(self._is_steady, [values[at] for at in roles.reads], blocks)
-                with _no_dispatch(), _no_function(), torch.no_grad(), torch._C._DisableAutocast():
+                with unseen(), torch.no_grad(), torch._C._DisableAutocast():
                     self._sample(seq, roles.op, named, result, is_steady)
 
     def close(self) -> None:
-        with self._lock, _no_dispatch(), _no_function():
+        with self._lock, unseen():
             self._collect(leave=0)
 
     def _draw(self, seq: int) -> None:

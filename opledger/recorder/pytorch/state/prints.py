@@ -4,8 +4,7 @@ They are not keyed, so they never leave the process: only keyed digests of them 
 """
 
 import ctypes
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +12,7 @@ from torch import Tensor, UntypedStorage
 from torch.nn import Parameter
 from xxhash import xxh3_64, xxh3_64_intdigest
 
-from opledger.recorder.patches import require
+from opledger.recorder.pytorch.unseen import unseen
 
 LANES = 1021
 """A prime, so that no usual row length or stride keeps to one lane."""
@@ -21,8 +20,6 @@ _ROW = 8 * LANES
 _COPIED = 1 << 26
 _ACCELERATORS = ("cuda", "xpu")
 
-_no_dispatch = require(torch._C, "_DisableTorchDispatch")
-_no_function = require(torch._C, "DisableTorchFunction")
 _view = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
 )
@@ -69,7 +66,7 @@ def on_host(storage: UntypedStorage) -> bool:
 
 
 def is_pinned(storage: UntypedStorage) -> bool:
-    with _unseen():
+    with unseen():
         return _bytes(whole(storage)).is_pinned()
 
 
@@ -93,7 +90,7 @@ class Prints:
                 self._values.append(0)
                 remote.setdefault(span.storage.device, {})[at] = span
         for device, there in remote.items():
-            with _unseen():
+            with unseen():
                 lanes = torch.stack([_fold(_bytes(span)) for span in there.values()])
                 self._folded.update(zip(there, lanes.to("cpu", non_blocking=True), strict=True))
             self._events.append(event_after(device))
@@ -115,7 +112,7 @@ class Prints:
     def values(self) -> list[int]:
         """Only once they are ready."""
         if self._folded:
-            with _unseen():
+            with unseen():
                 for at, lanes in self._folded.items():
                     self._values[at] = xxh3_64_intdigest(_view(lanes.data_ptr(), _ROW, _READ_ONLY))
             self._folded, self._events = {}, []
@@ -133,7 +130,7 @@ def exact_hash(span: Span) -> int:
     if on_host(span.storage):
         return xxh3_64_intdigest(_memory(span))
     hasher = xxh3_64()
-    with _unseen():
+    with unseen():
         for part in _bytes(span).split(_COPIED):
             copy = part.cpu()
             hasher.update(_view(copy.data_ptr(), len(copy), _READ_ONLY))
@@ -158,10 +155,3 @@ def _bytes(span: Span) -> Tensor:
 def _memory(span: Span) -> Any:
     storage, start, end = span
     return _view(storage.data_ptr() + start, end - start, _READ_ONLY) if end > start else b""
-
-
-@contextmanager
-def _unseen() -> Iterator[None]:
-    """Ops that no mode of the recorder's or the script's gets to see."""
-    with _no_dispatch(), _no_function():
-        yield
