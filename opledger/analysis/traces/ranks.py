@@ -9,6 +9,9 @@ from opledger.errors import UsageError
 from opledger.storage.limits import LIMITS
 
 _RANK = re.compile(r"rank[-_= ]?(\d{1,9})(?!\d)", re.IGNORECASE | re.ASCII)
+_NO_RANK = re.compile(
+    r"(?<![a-z])(step|iter|iteration|epoch|lora[-_ ]?r(ank)?)[-_= ]?\d+", re.IGNORECASE | re.ASCII
+)
 
 
 def assign_ranks(readings: Sequence[Reading], ends_in_rank: bool) -> tuple[list[int], int]:
@@ -18,7 +21,7 @@ def assign_ranks(readings: Sequence[Reading], ends_in_rank: bool) -> tuple[list[
         (max(g.size, _highest(g.ranks) + 1, max(g.places, default=0) + 1) for g in groups),
         default=0,
     )
-    paths = [reading.path for reading in readings]
+    paths = [reading.path for reading in readings] if ends_in_rank else _telling(readings)
     # Where no file gives the size of the job, most of its ranks are taken to be here.
     numbered = _named(paths) or _numbered(paths, max(least, 2 * len(paths) - 1))
     numbered = numbered or (_numbered(paths, LIMITS.devices) if ends_in_rank else None)
@@ -48,6 +51,23 @@ def assign_ranks(readings: Sequence[Reading], ends_in_rank: bool) -> tuple[list[
     if (world := max(least, max(ranks) + 1)) > LIMITS.devices:
         raise UsageError(f"The files tell of {world:,} ranks, and the limit is {LIMITS.devices:,}.")
     return ranks, world
+
+
+def _telling(readings: Sequence[Reading]) -> list[Path]:
+    """The paths of traces, without the numbers that count something other than ranks."""
+    first = readings[0]
+    is_alone = len(readings) == 1 and not (first.groups or first.cut)
+    if is_alone and not _RANK.match(first.path.name):
+        return [Path()]  # It shows no sign of a job, so the rank in svd_rank16 is a matrix's.
+    paths: dict[Path, Path] = {}
+    for reading in readings:
+        plain = Path(_NO_RANK.sub("_", str(reading.path)))
+        if (other := paths.setdefault(plain, reading.path)) != reading.path:
+            raise UsageError(
+                f"{other} and {reading.path} are named as steps or settings, and not as ranks. "
+                "Import each by itself, or put the rank in each name, as in rank3.json."
+            )
+    return list(paths)
 
 
 def _highest(ranks: Sequence[int] | None) -> int:

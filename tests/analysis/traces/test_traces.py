@@ -162,6 +162,28 @@ def test_a_rank_in_a_name_may_be_followed_by_a_time(load, tmp_path):
     assert load(folder)["faults"] == [("call-mismatch", [1])]
 
 
+@pytest.mark.parametrize("name", ["lora_rank16.json", "svd-rank-4.json", "step_1.json"])
+def test_a_lone_process_is_rank_0_whatever_its_name_counts(name, load, tmp_path):
+    found = load(products(1).save(tmp_path / name))
+    assert (found["devices"], found["faults"]) == (1, [])
+
+
+def test_a_lone_file_that_is_named_for_its_rank_lacks_the_others(load, tmp_path):
+    assert load(products(1).save(tmp_path / "rank2.json"))["faults"] == [("incomplete", [0, 1])]
+
+
+@pytest.mark.parametrize("name", ["step_{}.json", "gpt-Epoch{}.json", "lora_rank{}.json"])
+def test_steps_and_settings_are_not_taken_for_ranks(name, load, refusal, tmp_path):
+    folder = job(tmp_path / "job", [[(4,)], [(5,)], [(4,)]], {})
+    files = [folder / name.format(number) for number in range(3)]
+    for rank, file in enumerate(files):
+        (folder / f"et_{rank}.json").rename(file)
+    assert "not as ranks" in refusal(folder)
+    for rank, file in enumerate(files):
+        file.rename(folder / f"et_{rank}_{name.format((rank + 1) % 3)}")
+    assert load(folder)["faults"] == [("call-mismatch", [1])]
+
+
 def test_a_full_disk_is_named(tmp_path, monkeypatch):
     def fail(*args):
         raise OSError(28, "No space left on device")
