@@ -1,7 +1,7 @@
 """`opledger verify`."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence, Set
 from contextlib import ExitStack
 from itertools import chain
@@ -14,6 +14,7 @@ from threadpoolctl import threadpool_limits
 from opledger.audit import Report, RunState, verify
 from opledger.audit.parents import read_parents
 from opledger.audit.samples import with_samples
+from opledger.audit.verify import RunReport
 from opledger.cli.attestation import attestation_json, show_devices
 from opledger.cli.checks import checks_json, show_checks, show_witness
 from opledger.cli.terminal import (
@@ -118,13 +119,25 @@ def report_json(report: Report) -> dict[str, Any]:
     }
 
 
+def _state(run: RunReport, findings: int) -> str:
+    """A whole log may be that of a job that went wrong. Nothing says how an imported one ended."""
+    if run.state is RunState.COMPLETE and run.purpose is Purpose.IMPORTED:
+        state = str(run.purpose)
+    else:
+        state = run.state + f" ({run.purpose})" * (run.purpose is not Purpose.WORKLOAD)
+    if findings and run.state is RunState.COMPLETE:
+        return f"{state}, with {plural(findings, 'finding')}"
+    return state
+
+
 def show_report(report: Report, against_root: bool = False) -> None:
+    counts = Counter(finding.run for finding in report.findings)
     table(
         ["Run", "State", "Devices", "Ops", "Audits", "FLOPs"],
         (
             [
                 r.run,
-                r.state + f" ({r.purpose})" * (r.purpose is not Purpose.WORKLOAD),
+                _state(r, counts[r.run]),
                 f"{r.devices:,}",
                 f"{r.ops:,}",
                 f"{r.audits:,}",
@@ -159,6 +172,6 @@ def show_report(report: Report, against_root: bool = False) -> None:
         if any(run.purpose is Purpose.IMPORTED for run in report.runs):
             say(out, "Imported:", "yellow", CAVEAT)
     else:
-        if any(run.state is RunState.COMPLETE for run in report.runs):
+        if len(report.runs) > 1 and not all(counts[run.run] for run in report.runs):
             out.print("To check one run and what it builds on, pass --run ID.", style="dim")
         say(out, "NOT VERIFIED:", "bold red", f"{plural(len(report.findings), 'finding')}.")

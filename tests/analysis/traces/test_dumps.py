@@ -8,6 +8,7 @@ import pytest
 
 from opledger.analysis.traces.plain import load_plain
 from tests.analysis.traces.made import save_dumps
+from tests.commands import opledger
 
 GROUPS = {"0": [0, 1, 2, 3], "1": [0, 1], "2": [2, 3], "3": [1, 2]}
 DONE, OPEN = ("0", "all_reduce", True), ("0", "all_reduce", False)
@@ -165,6 +166,14 @@ def test_counters_place_a_rank_whose_dump_lists_no_call(finished, culprit, load,
     status = {k: {"last_completed_collective": count} for k, count in counts.items()}
     edit(folder / "nccl_trace_rank_1", lambda dump: dump.update(pg_status=status))
     assert load(folder)["faults"] == [("stalled", [culprit])]
+
+
+def test_verify_does_not_call_a_stalled_job_complete(load, tmp_path):
+    found = load(save_dumps(tmp_path / "job", GROUPS, [[DONE, OPEN]] * 3 + [[DONE]]))
+    shown = opledger("verify", found["ledger"]).out
+    assert "imported, with 1 finding" in shown
+    assert "complete" not in shown
+    assert "--run" not in shown
 
 
 def test_a_dump_that_is_cut_off_is_said_to_be(load, tmp_path):
