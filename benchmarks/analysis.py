@@ -22,6 +22,7 @@ import msgspec
 
 import opledger
 from benchmarks.ledgers import large_ledger
+from benchmarks.parts import run_parts
 
 BY_OP = "select op, sum(flops) as flops from ops group by op"
 STEPS = 800
@@ -168,8 +169,4 @@ def commands():
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", opledger.LedgerWarning)
-    with tempfile.TemporaryDirectory() as config:
-        os.environ["XDG_CONFIG_HOME"] = config
-        for part in sys.argv[1:] or ["commands", "large", "others", "observer"]:
-            print(part)
-            globals()[part]()
+    run_parts(commands, large, others, observer)

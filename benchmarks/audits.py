@@ -18,6 +18,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks import cluster_simulator
+from benchmarks.parts import run_parts
 from opledger.audit import Charter, Coordinator, open_run
 from opledger.graph import Category, Count, Form
 from opledger.node import Notary
@@ -229,8 +230,4 @@ def verify():
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as config:
-        os.environ["XDG_CONFIG_HOME"] = config
-        for part in sys.argv[1:] or ["sweep", "history", "verify", "devices"]:
-            print(part)
-            globals()[part]()
+    run_parts(sweep, history, verify, devices)

@@ -17,7 +17,8 @@ import numpy as np
 import torch
 
 from benchmarks import handwritten_deeppoly as by_hand
-from benchmarks.graphs import Figure, best, seconds
+from benchmarks.graphs import best, seconds
+from benchmarks.parts import Figure, run_parts
 from opledger.certify.certification import Margins, certify
 from opledger.certify.compiler import Program, compile_certifier
 from opledger.certify.evaluation import Evaluation
@@ -175,25 +176,7 @@ def command() -> Iterator[Figure]:
             yield Figure(f"opledger certify, {100 * copies:,} inputs", f"{taken:.2f} s")
 
 
-PARTS = {
-    part.__name__: part for part in (bounds, handwritten, untuned, sparsity, compiling, command)
-}
-
-
-def main(names: list[str]) -> int:
-    if unknown := set(names) - set(PARTS):
-        sys.exit(f"There is no part {min(unknown)}. There are {', '.join(PARTS)}.")
-    missed = False
-    for name in names or PARTS:
-        if name != "untuned" and not SHARED.is_dir():
-            print(f"skipped {name}: ../shared/data is absent")
-            continue
-        for figure in PARTS[name]():
-            verdict = {True: "met", False: "MISSED", None: ""}[figure.met]
-            print(f"{verdict:7} {figure.name}: {figure.value}", flush=True)
-            missed |= verdict == "MISSED"
-    return int(missed)
-
-
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    parts = (bounds, handwritten, untuned, sparsity, compiling, command)
+    with_data = [part.__name__ for part in parts if part is not untuned]
+    run_parts(*parts, skip=() if SHARED.is_dir() else with_data)

@@ -12,10 +12,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from benchmarks.parts import Figure, run_parts
 from opledger.graph.executor import Executor
 from opledger.graph.files import load_graph, load_model
 from opledger.graph.operators import NUMPY
@@ -31,14 +32,6 @@ TOLERANCE = 1e-4
 
 LARGE = {"batch": 4, "tokens": 512, "width": 2048, "heads": 16}
 SMALL = {"batch": 4, "tokens": 512, "width": 768, "heads": 12}
-
-
-class Figure(NamedTuple):
-    """`met` is None for a figure with no target."""
-
-    name: str
-    value: str
-    met: bool | None = None
 
 
 def seconds(function: Callable[[], Any]) -> float:
@@ -233,21 +226,11 @@ PARTS = {
 }
 
 
-def main(names: list[str]) -> int:
-    if unknown := set(names) - set(PARTS):
-        sys.exit(f"There is no part {min(unknown)}. There are {', '.join(PARTS)}.")
-    missed = False
-    for name in names or PARTS:
-        if name in ("answers", "onnxruntime") and not SHARED.is_dir():
-            print(f"skipped {name}: ../shared/data is absent")
-            continue
-        with tempfile.TemporaryDirectory() as folder:
-            for figure in PARTS[name](Path(folder)):
-                verdict = {True: "met", False: "MISSED", None: ""}[figure.met]
-                print(f"{verdict:7} {figure.name}: {figure.value}", flush=True)
-                missed |= verdict == "MISSED"
-    return int(missed)
+def in_folder(part: Callable[[Path], Iterator[Figure]]) -> Iterator[Figure]:
+    with tempfile.TemporaryDirectory() as folder:
+        yield from part(Path(folder))
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    skip = () if SHARED.is_dir() else ("answers", "onnxruntime")
+    run_parts(skip=skip, **{name: partial(in_folder, part) for name, part in PARTS.items()})

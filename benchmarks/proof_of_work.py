@@ -19,6 +19,7 @@ from typing import NamedTuple
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from benchmarks.parts import OUTCOMES
 from opledger.attest import (
     Attestor,
     DeviceInfo,
@@ -207,8 +208,7 @@ def main() -> int:
         rows += gpu_rows(inventory.gpus[0])
     else:
         rows += (Row(name, "not measured", f"{target:.0%}") for name, target in GPU_TARGETS.items())
-    outcomes = {True: "met", False: "MISSED", None: ""}
-    table(["Measure", "Figure", "Target", ""], ([*row[:3], outcomes[row.met]] for row in rows))
+    table(["Measure", "Figure", "Target", ""], ([*row[:3], OUTCOMES[row.met]] for row in rows))
     return int(any(row.met is False for row in rows))
 
 

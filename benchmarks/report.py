@@ -4,7 +4,6 @@ python -m benchmarks.report [ops] [devices]
 """
 
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -12,6 +11,7 @@ import time
 from pathlib import Path
 
 from benchmarks.ledgers import SLOW_RANK, large_ledger
+from benchmarks.parts import run_parts
 from tests.analysis.report.logs import seal_cluster
 
 
@@ -50,8 +50,4 @@ def devices():
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as config:
-        os.environ["XDG_CONFIG_HOME"] = config
-        for part in sys.argv[1:] or ["ops", "devices"]:
-            print(part)
-            globals()[part]()
+    run_parts(ops, devices)
