@@ -4,6 +4,7 @@ import builtins
 import functools
 import io
 import os
+import re
 import shutil
 import threading
 from collections import deque
@@ -24,6 +25,8 @@ from opledger.storage.rows import SAVE, File, Load, Rename, Save, Written, text
 
 _RECENT = 64
 """How many nameless saves, and how many files written since, are compared."""
+_SECRETS = re.compile(r"(?<=://)[^/@:]*:[^/]*@|\?.*", re.DOTALL)
+"""The parts of a URL that may hold a password, a key or a signature."""
 
 
 @dataclass
@@ -153,7 +156,7 @@ class Files:
     def _name(self, path: str) -> str:
         """A path as the script gave it; if relative, then to the folder that the run began in."""
         if "://" in path:
-            return text(path)
+            return text(_SECRETS.sub("", path))
         return text(
             os.path.normpath(path) if os.path.isabs(path) else os.path.relpath(path, self._cwd)
         )

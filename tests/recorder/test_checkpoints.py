@@ -168,3 +168,18 @@ def test_consolidating_a_sharded_optimizer_makes_no_checkpoint(recorded):
         torch.distributed.destroy_process_group()
     assert run.session.checkpoints == []
     assert ("to-host", "pickle") in run.gaps
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_the_secrets_in_a_url_stay_out_of_the_ledger(recorded):
+    import torch.distributed.checkpoint as dcp
+
+    urls = ["memory://me:hunter2@host/x", "memory://host/y?sig=hunter2"]
+    with recorded() as run:
+        for url in urls:
+            dcp.save({"w": product()}, checkpoint_id=url, no_dist=True)
+        dcp.load({"w": torch.zeros(16, 16)}, checkpoint_id=urls[0], no_dist=True)
+    paths = [saved.path for saved in run.session.checkpoints]
+    assert (paths, run.lineages) == (["memory://host/x", "memory://host/y"], [MM, MM])
+    assert len(run.rows("op = 'opledger.load'")) == 1
+    assert "hunter2" not in str(run.rows())
