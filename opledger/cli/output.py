@@ -3,6 +3,7 @@
 import contextlib
 import os
 import secrets
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -24,6 +25,8 @@ def replacing(output: str, store: Store) -> Iterator[Path]:
     try:
         temporary.touch()
         try:
+            with contextlib.suppress(FileNotFoundError):
+                shutil.copymode(target, temporary)  # A file that was private stays so.
             yield temporary
             temporary.replace(target)
         finally:
