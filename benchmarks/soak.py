@@ -197,7 +197,8 @@ def main(minutes="30", seed="0"):
         f"Of {len(after.checkpoints)} checkpoints {whole} are exact, and the rest say 'at least'."
     )
     print(f"The steady job's findings: {after.findings(0)}")
-    sys.exit(not flat or exits != [0, 0] or bool(after.findings(0)))
+    # The battered job fails its audit if a rank has trained on without its notary.
+    sys.exit(not flat or exits not in ([0, 0], [0, 1]) or bool(after.findings(0)))
 
 
 if __name__ == "__main__":

@@ -4,6 +4,8 @@ import contextlib
 import signal
 from typing import Any
 
+from msgspec.structs import replace
+
 from opledger.analysis.lineage import lineages
 from opledger.audit import History, Verdict
 from opledger.audit.verdict import CUT_SHORT
@@ -22,6 +24,7 @@ from opledger.cli.terminal import (
     working,
 )
 from opledger.cluster import Job, Outcome, launch
+from opledger.findings import Finding
 from opledger.storage.identity import spell_key
 from opledger.storage.store import Store
 
@@ -82,8 +85,10 @@ def report_run(store: Store, outcome: Outcome, show: bool) -> dict[str, Any]:
     unexcused = history.unexcused([outcome.run])
     cut_short = [f for f in before if f.code in CUT_SHORT and f.run not in unexcused]
     findings = [*(f for f in before if f not in cut_short), *history.findings(outcome.run)]
-    checkpoints = lineages(history, [*outcome.earlier, outcome.run])
-    gaps = run.gaps() if run else []
+    names = [*outcome.earlier, outcome.run]
+    checkpoints = lineages(history, names)
+    by_run = {name: history.runs[name].gaps() for name in names if name in history.runs}
+    gaps = [gap for each in by_run.values() for gap in each]
     last = run.verdicts[-1] if run and run.verdicts else None
     root = last.root.hex() if last else None
     checks = (last.conclusion.checks, last.conclusion.flops.total) if last else ({}, 0)
@@ -94,10 +99,10 @@ def report_run(store: Store, outcome: Outcome, show: bool) -> dict[str, Any]:
         out.print()
         show_checks(*checks)
         show_gaps(gaps)
-        show_findings(out, findings)
+        show_findings(out, (f if f.run == outcome.run else _with_run(f) for f in findings))
         if outcome.earlier:
             for finding in cut_short:
-                say(out, "Earlier:", "yellow", f"{finding.run}: {finding.message}")
+                say(out, "Earlier:", "yellow", _with_run(finding).message)
             last_run = f"{len(outcome.earlier)}. Check the job with `verify --run {outcome.run}`."
             say(out, "Restarts:", "yellow", last_run)
         if outcome.failed or outcome.stopped:
@@ -127,8 +132,12 @@ def report_run(store: Store, outcome: Outcome, show: bool) -> dict[str, Any]:
         "checkpoints": checkpoints,
         "checks": checks_json(*checks),
         "findings": findings,
-        "gaps": gaps_json(outcome.run, gaps),
+        "gaps": [gap for name, each in by_run.items() for gap in gaps_json(name, each)],
     }
+
+
+def _with_run(finding: Finding) -> Finding:
+    return replace(finding, message=f"{finding.run}: {finding.message}")
 
 
 def _failure(outcome: Outcome) -> str:

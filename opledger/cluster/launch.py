@@ -112,6 +112,7 @@ class _Launcher:
         self._folder = os.getcwd()
         self._shape = job.shape
         self._charter = job.charter
+        self._signals: list[int] = []
         store.prepare()
         self._key = identity()
 
@@ -162,7 +163,7 @@ class _Launcher:
                     started = self._start(tried)
                 except UsageError as error:
                     waited, is_shortage = time.monotonic() - began, isinstance(error, ShortageError)
-                    if waited >= patience or not (is_restart or is_shortage):
+                    if self._signals or waited >= patience or not (is_restart or is_shortage):
                         raise
                     if waited > _STALE and not told:
                         told, cause = True, str(error).partition(". ")[0].rstrip(".")
@@ -187,7 +188,7 @@ class _Launcher:
         stack.callback(attempt.close)
         address, port = fleet.meeting_point(job.master_addr, job.master_port)
 
-        signals = stack.enter_context(_caught_signals())
+        signals = self._signals = stack.enter_context(_caught_signals())
         attempt.open(self._key, os.path.basename(job.script), self._charter, fleet.ranks)
         # The name stays the same through restarts, as scripts name their folders by it.
         name = job.name or next(iter(earlier), attempt.run)

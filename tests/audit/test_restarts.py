@@ -48,10 +48,13 @@ def test_what_an_opening_says_of_earlier_runs_is_checked(tmp_path, lie):
 
 
 @pytest.mark.parametrize("fault", [None, "unclosed", "unrecorded"])
-def test_a_restart_excuses_only_how_a_run_ended(tmp_path, fault):
+def test_a_restart_excuses_only_how_a_run_ended(tmp_path, capsys, fault):
     first, saved = killed(tmp_path, close=fault != "unclosed")
     unrecorded = [first.run] * (fault == "unrecorded")
     again = restart(tmp_path, saved, {first.run: 60}, unrecorded=unrecorded)
     assert codes(again) == ["incomplete"] * bool(fault)
     outcome = Outcome(again.run, [], None, False, earlier=[first.run])
-    assert report_run(again.store, outcome, show=False)["ok"] is (fault is None)
+    result = report_run(again.store, outcome, show=True)
+    assert result["ok"] is (fault is None)
+    assert f"{first.run}: The run is incomplete" in " ".join(capsys.readouterr().out.split())
+    assert (first.run, "unknown-ancestry") in {(gap["run"], gap["code"]) for gap in result["gaps"]}

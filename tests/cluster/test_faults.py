@@ -102,6 +102,25 @@ def test_training_and_audits_go_on_without_a_notary_and_later_saves_are_lower_bo
 
 
 @slow
+def test_a_restart_does_not_excuse_training_that_went_on_unrecorded(live):
+    run = live("--max-restarts", 2, *TRAIN)
+    run.wait_for_save()
+    rank_of(run, 0).kill()
+    run.wait_for("begins at", 2)
+    run.wait_for_save()
+    notary_of(run, 0).kill()
+    run.wait_for("lost its notary")
+    time.sleep(5)
+    rank_of(run, 0).kill()
+    run.wait_for("begins at", 3)
+    Path("end").touch()
+    assert run.finish() == 1, run.output
+    _, second, last = Aftermath("ledger").runs
+    findings = opledger("verify", "--run", last.id, "--json").json["findings"]
+    assert {finding["run"] for finding in findings} == {second.id}
+
+
+@slow
 def test_a_policy_that_stops_an_unrecorded_run_lets_a_restart_record_it_again(live):
     Path("policy.toml").write_text("stop_on_violation = true\nallowed_parents = []")
     run = live("--policy", "policy.toml", "--max-restarts", 1, *TRAIN)
