@@ -15,6 +15,7 @@ from collections.abc import Mapping, Sequence, Set
 from typing import NamedTuple
 
 from opledger.cluster.environment import Rendezvous, environments
+from opledger.cluster.fence import Fence
 from opledger.errors import UsageError
 from opledger.recorder import boot
 from opledger.storage.records import Exit
@@ -132,6 +133,7 @@ class Workers:
         self._pipes = [(Pipe(), Pipe()) for _ in range(count * relayed)]
         self._environment = environment
         self._sent: int | None = None
+        self._fence: Fence | None = None
 
     def prepare(self, script: Script, folders: Sequence[str]) -> list[str]:
         """Choose the first folder that has the script. Gives the path of each rank's ring."""
@@ -168,13 +170,16 @@ class Workers:
                 [p.theirs for p in self._pipes[at]] if self._pipes else [2 * quiet or None, None]
             )
             self._ranks[at].start(target, env, self._folder, output)
+        if self._pipes:
+            self._fence = Fence(self._send)
 
     def tend(self, number: int | None, abandoned: Set[int]) -> Report:
         """Send a signal unless it was the last one sent, and abandon some ranks' rings."""
+        if self._fence:
+            self._fence.hear()
         if number is not None and number != self._sent:
             self._sent = number
-            for worker in self._ranks:
-                worker.send(number)
+            self._send(number)
         for at in abandoned:
             self._ranks[at].ring.abandon()
         exits = [worker.exit() for worker in self._ranks]
@@ -186,7 +191,13 @@ class Workers:
         )
         return Report(exits, [worker.ring.head for worker in self._ranks], (out, err))
 
+    def _send(self, number: int) -> None:
+        for worker in self._ranks:
+            worker.send(number)
+
     def close(self) -> None:
+        if self._fence:
+            self._fence.close()
         for worker in self._ranks:
             worker.close()
         for each in (pipe for pipes in self._pipes for pipe in pipes):

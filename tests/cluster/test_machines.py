@@ -196,6 +196,8 @@ def test_an_audit_in_a_partition_names_the_device_and_nothing_is_lost(start):
             1,
             [("unreachable", [1])],
         )
+        (stranded,) = cluster["two"].processes("resumable.py")
+        assert stranded.status() == "stopped"
         cluster.reconnect("two")
         run.wait_for_save()
         Path("end").touch()

@@ -1,8 +1,11 @@
+import queue
 import random
+import signal
 
 import pytest
 
 from opledger.cli.torchrun import read_shape
+from opledger.cluster.fence import Fence
 from opledger.cluster.placement import Node, Shape, ShortageError, plan
 from opledger.cluster.workers import Pipe
 from tests.commands import opledger, script
@@ -89,6 +92,17 @@ def test_a_ray_job_refuses_a_ledger_and_a_key_that_would_vanish(folder, monkeypa
     assert result.status == 2
     assert all(option in result.err for option in ("--ledger", "--identity"))
     assert not (folder / "ledger").exists()
+
+
+def test_ranks_that_are_cut_off_pause_and_one_late_call_does_not_resume_them():
+    sent = queue.SimpleQueue()
+    fence = Fence(sent.put, 0.5)
+    assert sent.get() == signal.SIGSTOP
+    fence.hear()
+    assert sent.empty()
+    fence.hear()
+    assert sent.get_nowait() == signal.SIGCONT
+    fence.close()
 
 
 def test_relayed_output_comes_in_whole_lines_and_a_progress_bar_is_not_held_back():
