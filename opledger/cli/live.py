@@ -8,10 +8,8 @@ from opledger.audit.control import is_live, request_audit
 from opledger.audit.recovery import recover
 from opledger.cli.checks import checks_json, show_checks
 from opledger.cli.terminal import (
-    flops,
     gaps_json,
     out,
-    plural,
     print_json,
     say,
     show_findings,
@@ -25,6 +23,7 @@ from opledger.storage.imported import CAVEAT
 from opledger.storage.policy import duration
 from opledger.storage.records import Purpose
 from opledger.storage.store import Store
+from opledger.words import flops, plural
 
 _DEVICES_ON_SCREEN = 16
 

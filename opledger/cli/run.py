@@ -13,10 +13,8 @@ from opledger.cli.checks import checks_json, show_checks
 from opledger.cli.lineage import show_checkpoints
 from opledger.cli.terminal import (
     err,
-    flops,
     gaps_json,
     out,
-    plural,
     print_json,
     say,
     show_findings,
@@ -27,6 +25,7 @@ from opledger.cluster import Job, Outcome, launch
 from opledger.findings import Finding
 from opledger.storage.identity import spell_key
 from opledger.storage.store import Store
+from opledger.words import flops, plural
 
 
 class Announcer:
