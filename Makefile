@@ -23,7 +23,7 @@ lint: $(VENV)/.dev
 BENCHMARKS := recorder checks audits analysis report traces storage graphs certify proof_of_work commands
 
 bench: $(VENV)/.bench
-	set -e; for name in $(BENCHMARKS); do echo "== $$name"; $(BIN)/python -m benchmarks.$$name; done
+	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || failed=1; done; exit $${failed:-0}
 
 soak: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.soak

@@ -4,8 +4,6 @@ python -m benchmarks.checks [alarms] [faults] [cost]
 """
 
 import collections
-import os
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -15,6 +13,7 @@ import torch
 import transformers
 
 import opledger
+from benchmarks.parts import run_parts
 from opledger.graph.spot import Sample, judge
 from opledger.recorder.pytorch.spot import sampler
 from opledger.recorder.pytorch.state.snapshots import Snapshots
@@ -136,8 +135,4 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    with tempfile.TemporaryDirectory() as config:
-        os.environ["XDG_CONFIG_HOME"] = config
-        for part in sys.argv[1:] or ["alarms", "faults", "cost"]:
-            print(part)
-            globals()[part]()
+    run_parts(alarms, faults, cost)

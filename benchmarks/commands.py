@@ -7,13 +7,13 @@ import contextlib
 import gc
 import os
 import statistics
-import sys
 import tempfile
 import time
 import warnings
 
 import opledger
 from benchmarks.ledgers import make_ledger
+from benchmarks.parts import run_parts
 from tests import commands
 from tests.simulator import Simulator
 
@@ -117,8 +117,5 @@ def growth():
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", opledger.LedgerWarning)
-    with tempfile.TemporaryDirectory() as config:
-        os.environ |= {"XDG_CONFIG_HOME": config, "GLOO_SOCKET_IFNAME": "lo"}
-        for part in sys.argv[1:] or ["tiny", "launch", "growth"]:
-            print(part)
-            globals()[part]()
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    run_parts(tiny, launch, growth)

@@ -1,6 +1,6 @@
 """What recording costs, beside `torch.profiler.ExecutionTraceObserver` in the same process.
 
-    python benchmarks/recorder.py [memory] [eager] [compiled] [size] [distilgpt2] [notary]
+    python -m benchmarks.recorder [memory] [eager] [compiled] [size] [distilgpt2] [notary]
 
 The recorder was tuned on GPT-2, and its compiled path also profiled on ResNet.
 Times are medians over interleaved rounds.
@@ -10,7 +10,6 @@ import contextlib
 import multiprocessing
 import os
 import statistics
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -22,6 +21,7 @@ import transformers
 from torch.profiler import ExecutionTraceObserver
 
 import opledger
+from benchmarks.parts import run_parts
 from opledger.audit import Charter, open_run
 from opledger.node import Notary
 from opledger.recorder import Recording
@@ -243,8 +243,4 @@ def memory():
 if __name__ == "__main__":
     torch.set_num_threads(1)
     transformers.logging.set_verbosity_error()
-    with tempfile.TemporaryDirectory() as config:
-        os.environ["XDG_CONFIG_HOME"] = config
-        for part in sys.argv[1:] or ["memory", "eager", "compiled", "size", "distilgpt2", "notary"]:
-            print(part)
-            globals()[part]()
+    run_parts(memory, eager, compiled, size, distilgpt2, notary)

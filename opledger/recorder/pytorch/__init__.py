@@ -11,7 +11,8 @@ from opledger.recorder.patches import Patches
 from opledger.storage.hashing import Tee
 from opledger.storage.settings import Settings
 
-OLDEST = "2.11"
+OLDEST = "2.13"
+"""In 2.11, a compiled region does not keep the graph from which its ops are counted."""
 
 
 def hook(
