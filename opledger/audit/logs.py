@@ -9,6 +9,7 @@ from opledger.errors import DamageError
 from opledger.findings import Finding
 from opledger.storage import layout
 from opledger.storage.chain import Chain
+from opledger.storage.folder import LINK
 from opledger.storage.medium import numbered
 from opledger.storage.records import Opening
 from opledger.storage.rows import text
@@ -100,9 +101,10 @@ def unexpected(
         return number in series.get(f"{folder}/{0:08}{suffix}", ())
 
     strays = (file for file in files if not has_place(file) and not store.is_litter(file))
-    return (unexpected_file(file, run.id) for file in strays)
+    return (unexpected_file(store, file, run.id) for file in strays)
 
 
-def unexpected_file(file: str, run: str | None) -> Finding:
+def unexpected_file(store: Store, file: str, run: str | None) -> Finding:
+    problem = LINK if store.is_link(file) else "is under no seal or signature"
     file = text(file)
-    return Finding("unexpected-file", f"{file} is under no seal or signature.", (), file, run)
+    return Finding("unexpected-file", f"{file} {problem}.", (), file, run)

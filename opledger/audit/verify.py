@@ -133,7 +133,7 @@ def verify(
         if store.is_litter(file):
             ignored.append(file)
         elif not layout.run_of(file):
-            findings.append(unexpected_file(file, None))
+            findings.append(unexpected_file(store, file, None))
     ignored = [text(name) for name in ignored + store.files(layout.TMP)]
     return Report(reports, findings, ignored, {n: r.read for n, r in replayed.items() if r.read})
 

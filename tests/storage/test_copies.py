@@ -73,8 +73,7 @@ def test_no_symbolic_link_is_followed_wherever_it_is(run):
         os.rename("ledger" / part, "outside")
         os.symlink(os.path.abspath("outside"), "ledger" / part)
         findings = opledger("verify", "--json").json["findings"]
-        said = (f"{part} is a symbolic link", f"{part} is under no seal")
-        assert any(words in finding["message"] for finding in findings for words in said)
+        assert any(f"{part} is a symbolic link" in finding["message"] for finding in findings)
         os.unlink("ledger" / part)
         os.rename("outside", "ledger" / part)
 
