@@ -57,7 +57,7 @@ def alarms():
     assert len(tokens) == 16384
     judged, repeats, random = collections.defaultdict(list), 1, Random(0)
 
-    def sample(self, seq, op, named, result):
+    def sample(self, seq, op, named, result, is_steady):
         for _ in range(repeats):
             cut = sampler.PLANS[op].cut(named, result, random)
             operands = tuple(map(sampler._in_float64, cut.operands))

@@ -10,21 +10,12 @@ from opledger.analysis.lineage import Lineage, everyone, family, lineages, named
 from opledger.analysis.robustness import Certified, about_file, results
 from opledger.audit import History
 from opledger.audit.parents import read_parents
-from opledger.cli.terminal import (
-    err,
-    flops,
-    out,
-    print_json,
-    safe,
-    say,
-    show_findings,
-    show_gaps,
-    table,
-)
+from opledger.cli.terminal import err, out, print_json, say, show_findings, show_gaps, table
 from opledger.errors import UsageError
 from opledger.storage import layout
 from opledger.storage.identity import spell_key, trusted_keys
 from opledger.storage.store import Store
+from opledger.words import flops, safe
 
 _BRANCHES = {True: ("├─ ", "│  ", "└─ "), False: ("|- ", "|  ", "`- ")}
 

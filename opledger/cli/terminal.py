@@ -14,9 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from opledger.findings import Finding, Gap
-from opledger.words import flops as flops
-from opledger.words import plural as plural
-from opledger.words import safe as safe
+from opledger.words import safe
 
 out = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
 err = Console(highlight=False, markup=False, emoji=False, soft_wrap=True, stderr=True)
