@@ -61,7 +61,8 @@ def _statement(opening: Opening, kind: type[T]) -> T:
 
 def _check_verdict(verdict: Verdict) -> None:
     said, heads, findings = verdict.conclusion, verdict.heads, (*verdict.findings, *verdict.waits)
-    _below(END_OF_TIME, "time", [verdict.occasion.until or 0, verdict.occasion.patience])
+    _below(END_OF_TIME, "time", [verdict.occasion.until or 0])
+    _below(_COUNT, "patience", [verdict.occasion.patience])
     _below(LIMITS.entries + 1, "number of segments", (head.segments for head in heads))
     _below(_COUNT, "count", [said.ops, *said.checks.values(), *(head.ops for head in heads)])
     _below(_SMALL, "exit status", (abs(head.exit.status) for head in heads if head.exit))

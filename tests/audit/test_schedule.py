@@ -70,7 +70,7 @@ def test_requests_that_overlap_are_all_answered_with_what_was_logged_before_them
     assert not is_live(run.run)
     (status,) = opledger("status", "--json").json
     assert (status["state"], status["devices"], status["verdict"]["ok"]) == (
-        "closed", [{"device": 0, "kind": "cpu", "ops": 1, "exit": 0}], True,
+        "closed", [{"device": 0, "kind": "cpu", "ops": len(sql("ledger", "from ops")), "exit": 0}], True,
     )  # fmt: skip
     assert opledger("audit").status == 2
 

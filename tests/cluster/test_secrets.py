@@ -47,7 +47,7 @@ def test_the_identity_is_in_no_log_ledger_command_line_or_environment(
             for part in ("cmdline", "environ"):
                 path = Path(f"/proc/{process.pid}/{part}")
                 seen[path] = path.read_bytes()
-    head = next(p for p in run.processes() if "opledger.cluster.head" in p.cmdline())
+    head = next(p for p in run.processes() if "head_process.py" in " ".join(p.cmdline()))
     rays = [file for file in Path(head.cwd()).rglob("*") if file.is_file()]
     assert {"gcs_server.out", "raylet.out", "token"} <= {file.name for file in rays}
     seen |= {file: file.read_bytes() for file in rays}
