@@ -68,9 +68,9 @@ def test_requests_that_overlap_are_all_answered_with_what_was_logged_before_them
     assert max(numbers) < report["audit"] <= 10
     assert (report["ok"], report["findings"], report["flops"]) == (True, [], 7)
     assert not is_live(run.run)
-    (status,) = opledger("status", "--json").json
+    (status,), ops = opledger("status", "--json").json, len(sql("ledger", "from ops"))
     assert (status["state"], status["devices"], status["verdict"]["ok"]) == (
-        "closed", [{"device": 0, "kind": "cpu", "ops": len(sql("ledger", "from ops")), "exit": 0}], True,
+        "closed", [{"device": 0, "kind": "cpu", "ops": ops, "exit": 0}], True,
     )  # fmt: skip
     assert opledger("audit").status == 2
 
