@@ -57,23 +57,26 @@ class Auditing:
             assert self._reach
             for verdict in self._wait(self._starting):
                 if verdict.number > self._known:
-                    self._known = verdict.number
-                    yield verdict
+                    yield self._note(verdict)
                     if verdict.closing:
                         return
-            if until is not None:
-                # A save may depend on what a silent device has logged, so it waits for that.
-                until = self._until = self._until if self._reach.silent else until
+            if until is not None and self._reach.silent:
+                # A save may depend on what a silent device has logged, so it waits for that. So
+                # does one that an audit which broke off was to take in.
+                until = self._until
             verdict = self._wait(self._actor.audit.remote(until, patience))
         except BaseException:
             self._dismiss()
             raise
-        self._known = verdict.number
-        yield verdict
+        yield self._note(verdict)
 
     def close(self) -> None:
         self._closed.set()
         self._dismiss()
+
+    def _note(self, verdict: Verdict) -> Verdict:
+        self._known, self._until = verdict.number, verdict.occasion.until or self._until
+        return verdict
 
     def _hire(self) -> None:
         self._actor, self._enrolling = hire(CoordinatorActor, here())
