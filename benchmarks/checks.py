@@ -17,6 +17,7 @@ from benchmarks.parts import run_parts
 from opledger.graph.spot import Sample, judge
 from opledger.recorder.pytorch.spot import sampler
 from opledger.recorder.pytorch.state.snapshots import Snapshots
+from opledger.recorder.pytorch.state.stamps import Stamps
 from tests.commands import spawn
 from tests.recorder import wrong_kernels
 from tests.recorder.state import planted
@@ -111,8 +112,9 @@ def cost():
         return call
 
     sampler.Sampler.look = timed("spot checks", sampler.Sampler.look)
-    for hook in ("_before_step", "_after_step"):
-        setattr(Snapshots, hook, timed("snapshots", getattr(Snapshots, hook)))
+    # Not the step's hooks themselves, which count frames, and would do nothing under a wrapper.
+    for owner, name in ((Stamps, "look"), (Snapshots, "_storages"), (Snapshots, "_log")):
+        setattr(owner, name, timed("snapshots", getattr(owner, name)))
     model, tokens = (
         transformers.AutoModelForCausalLM.from_pretrained(MODEL),
         prose(1024).view(8, 128),
