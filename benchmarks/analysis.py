@@ -1,6 +1,6 @@
 """What it costs to ask a ledger a question.
 
-    python -m benchmarks.analysis [observer] [large] [commands] [others]
+    python -m benchmarks.analysis [observer] [large] [others]
 
 `OPLEDGER_BENCH_LEDGER` may name a ledger from `python -m benchmarks.ledgers`, and
 `OPLEDGER_BENCH_RUN` a folder in which `observer` keeps its run for the next time.
@@ -158,15 +158,6 @@ def others():
             print(f"  {title:26} {seconds:5.1f} s, {memory:4} MiB in its main process")
 
 
-def commands():
-    with tempfile.TemporaryDirectory() as folder:
-        command("demo", "--folder", folder)
-        ledger = f"{folder}/ledger"
-        for args in (("sql", ledger, BY_OP), ("lineage", ledger)):
-            seconds = statistics.median(command(*args)[0] for _ in range(5))
-            print(f"  {args[0]} on the demo's ledger: {seconds:.2f} s (must reach 1)")
-
-
 if __name__ == "__main__":
     warnings.simplefilter("ignore", opledger.LedgerWarning)
-    run_parts(commands, large, others, observer)
+    run_parts(large, others, observer)

@@ -1,5 +1,6 @@
 """Opening a run: the operator signs its roster and its terms into the ledger."""
 
+import contextlib
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,8 +9,8 @@ from typing import TYPE_CHECKING
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from opledger.attest import Attestation
-from opledger.audit.history import History
-from opledger.errors import UsageError
+from opledger.audit.history import History, Run
+from opledger.errors import DamageError, UsageError
 from opledger.storage import layout
 from opledger.storage.policy import Policy
 from opledger.storage.records import (
@@ -75,9 +76,6 @@ def open_run(
     attestation: Attestation | None = None,
 ) -> Opening:
     operator = public_key(identity)
-    others = History(store).read(store.runs()).runs.values()
-    covered = {c for run in others if run.opening.operator == operator for c in run.opening.covers}
-    latest = (Cover(run.id, len(run.verdicts), run.digests[-1]) for run in others)
     opening = Opening(
         run=layout.new_run(),
         time=time.time_ns() // 1000,
@@ -85,7 +83,7 @@ def open_run(
         operator=operator,
         coordinator=coordinator,
         devices=tuple(devices),
-        covers=tuple(cover for cover in latest if cover not in covered),
+        covers=_uncovered(store, operator),
         purpose=charter.purpose,
         policy=charter.policy,
         declaration=pack(charter.declaration) if charter.declaration else None,
@@ -97,6 +95,31 @@ def open_run(
     )
     store.create(layout.opening(opening.run), sign(opening, identity))
     return opening
+
+
+def openings(store: Store) -> list[Opening]:
+    """Those that can be read. Unlike a `History`, this costs nothing for each audit."""
+
+    def read(name: str) -> Opening | None:
+        with contextlib.suppress(DamageError):
+            return Run(store, name).opening
+        return None
+
+    return list(filter(None, store.each(read, store.runs())))
+
+
+def _uncovered(store: Store, operator: bytes) -> tuple[Cover, ...]:
+    """Each run's latest record, unless one of the operator's openings covers it already."""
+    others = openings(store)
+    covered = {cover for each in others if each.operator == operator for cover in each.covers}
+    reached = {(cover.run, cover.audits) for cover in covered}
+    audits = store.each(lambda each: max(store.count(layout.verdicts(each.run)) - 1, 0), others)
+    grown = [
+        o.run for o, count in zip(others, audits, strict=True) if (o.run, count) not in reached
+    ]
+    runs = History(store).read(grown).runs.values()
+    latest = (Cover(run.id, len(run.verdicts), run.digests[-1]) for run in runs)
+    return tuple(cover for cover in latest if cover not in covered)
 
 
 def mandate(identity: Ed25519PrivateKey, run: str, coordinator: bytes) -> bytes:

@@ -5,7 +5,6 @@ Readers turn them into dates and into columns of fixed width, and add them up.
 
 import math
 from collections.abc import Iterable
-from itertools import chain
 from typing import TypeVar
 
 from opledger.audit.verdict import Verdict
@@ -83,12 +82,16 @@ def check_checkpoint(saved: Checkpoint) -> None:
     _below(LIMITS.devices, "rank", saved.devices)
     sizes = [file.size for file in saved.files]
     _below(_COUNT, "file size", [*sizes, sum(sizes)])
+    held = 0
     for intervals in saved.spans.values():
-        edges = list(chain.from_iterable(intervals))
-        if edges != sorted(edges):
-            raise ValueError("its intervals of FLOPs are out of order")
-        _below(_FLOPS, "FLOP count", edges[:1] + edges[-1:])
-    totals = [saved.unclaimed, saved.lineage.total, sum(saved.executed.values())]
+        reached = 0
+        for start, end in intervals:
+            if start < 0 or end >= _FLOPS:
+                raise ValueError("it holds an impossible FLOP count")
+            if not reached <= start <= end:
+                raise ValueError("its intervals of FLOPs are out of order")
+            reached, held = end, held + end - start
+    totals = [saved.unclaimed, held, sum(saved.executed.values())]
     declared = (source.flops for source in saved.sources.values())
     _below(_FLOPS, "FLOP count", [*totals, *saved.executed.values(), *declared])
 

@@ -238,6 +238,20 @@ def test_deleting_an_earlier_run_is_a_finding(honest, ledger):
     assert named(findings(ledger), layout.verdict(run, 3)) == ["missing-run"]
 
 
+def test_an_opening_covers_what_is_new_and_reads_no_other_verdict(tmp_path, monkeypatch):
+    old, slow = small_run(tmp_path), Simulator(tmp_path, 1)
+    slow.audit()
+    second = small_run(tmp_path)
+    slow.close()
+    read, paths = Store.read, []
+    monkeypatch.setattr(Store, "read", lambda self, path: paths.append(path) or read(self, path))
+    third = Simulator(tmp_path, 1)
+    assert not [path for path in paths if path.startswith(layout.verdicts(old.run))]
+    third.close()
+    covers = {(cover.run, cover.audits) for cover in third.history().opening.covers}
+    assert covers == {(slow.run, 2), (second.run, 3)}
+
+
 def test_a_published_root_reveals_that_the_latest_run_is_gone(honest, ledger):
     run, root = honest[1].run, honest[1].history().verdicts[-1].root.hex()
     assert findings(ledger, "--root", root) == []
