@@ -61,8 +61,10 @@ COLLECTIVES = {
     **_table("_dtensor", shard_dim_alltoall=("shard_all_to_all", "input", None)),
 }
 
-_FROM_ROOT, _TO_ROOT = ("broadcast", "scatter"), ("reduce", "gather")
-ROOTED = (*_FROM_ROOT, *_TO_ROOT)
+_FROM_ROOT, TO_ROOT = ("broadcast", "scatter"), ("reduce", "gather")
+ROOTED = (*_FROM_ROOT, *TO_ROOT)
+PARTS = {"all_reduce": 2, "all_gather": 1, "reduce_scatter": 1, "shard_all_to_all": 1}
+"""These cut their data into one part for each member, and send each other member so many."""
 
 
 def gives(kind: str, is_root: bool) -> bool:
@@ -70,4 +72,4 @@ def gives(kind: str, is_root: bool) -> bool:
 
 
 def takes(kind: str, is_root: bool) -> bool:
-    return not is_root if kind in _FROM_ROOT else is_root or kind not in _TO_ROOT
+    return not is_root if kind in _FROM_ROOT else is_root or kind not in TO_ROOT

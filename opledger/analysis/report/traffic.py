@@ -12,17 +12,13 @@ import numpy as np
 
 from opledger.analysis.report.tally import DeviceTally, Floats
 from opledger.graph import TensorSpec
+from opledger.storage.collectives import PARTS, ROOTED, TO_ROOT
 from opledger.storage.drain import Ints
 from opledger.storage.rows import Call
 from opledger.storage.streams import members
 
 SIDE = 128
 """The matrix has at most so many rows."""
-
-_PARTS = {"all_reduce": 2, "all_gather": 1, "reduce_scatter": 1, "shard_all_to_all": 1}
-"""These cut their data into one part for each member, and send each other member so many."""
-_TO_ROOT = ("reduce", "gather")
-_ROOTED = ("broadcast", "scatter", *_TO_ROOT)
 
 
 class Traffic(NamedTuple):
@@ -65,14 +61,14 @@ def traffic(devices: Sequence[DeviceTally]) -> Traffic:
                 result.unsized.add(call.kind)
             elif not call.gives or len(ranks) == 1:
                 continue
-            elif call.sends or call.kind in _TO_ROOT:
+            elif call.sends or call.kind in TO_ROOT:
                 pairs = zip(ranks.tolist(), call.sends, strict=False)
                 for peer, own in pairs if call.sends else [(call.root or 0, size)]:
                     if peer != rank and 0 <= peer < len(devices):
                         row[peer // band] += float(own * count)
                         result.sent[call.kind] += own * count
             else:
-                each = size * _PARTS[call.kind] // len(ranks) if call.kind in _PARTS else size
+                each = size * PARTS[call.kind] // len(ranks) if call.kind in PARTS else size
                 others = in_band - (np.arange(side) == rank // band)
                 row += others * float(each * count)
                 result.sent[call.kind] += each * count * (len(ranks) - 1)
@@ -85,4 +81,4 @@ def _is_unsized(call: Call) -> bool:
         return True
     if call.kind == "all_to_all" and not call.sends:
         return True
-    return ":alone@" in call.stream or (call.kind in _ROOTED and call.root is None)
+    return ":alone@" in call.stream or (call.kind in ROOTED and call.root is None)
