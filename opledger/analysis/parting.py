@@ -64,7 +64,7 @@ class _Stretch(NamedTuple):
 
     def op(self, at: int) -> Op:
         segment, row = self.segment, int(self.rows[at])
-        words = {name: column.words[column.which[row]] for name, column in _words(segment).items()}
+        words = {name: column.at(row) for name, column in _words(segment).items()}
         details = [segment.details[each] for each in segment.detail[segment.detail_rows == row]]
         back = self.back[segment.offsets[row] : segment.offsets[row + 1]]
         return Op(
@@ -104,7 +104,7 @@ def first_parting(
 def _stretches(segments: Iterable[Segment], exact: bool) -> Iterator[_Stretch]:
     passed = array("q", [-1])  # The source of unwritten memory is no op either.
     for segment in segments:
-        is_own = np.array([op.startswith(OWN) for op in segment.ops], np.bool_)[segment.op]
+        is_own = segment.op.passing(lambda op: op.startswith(OWN))
         passed.frombytes((np.flatnonzero(is_own) + segment.first).tobytes())
         if not len(rows := np.flatnonzero(~is_own)):
             continue
@@ -122,8 +122,8 @@ def _stretches(segments: Iterable[Segment], exact: bool) -> Iterator[_Stretch]:
 
 
 def _words(segment: Segment) -> dict[str, Words]:
-    names = ("args", "results", "dtype", "module", "phase")
-    return {"op": Words(segment.ops, segment.op)} | {name: getattr(segment, name) for name in names}
+    names = ("op", "args", "results", "dtype", "module", "phase")
+    return {name: getattr(segment, name) for name in names}
 
 
 def _hashes(words: Sequence[str]) -> Ints:

@@ -1,6 +1,7 @@
 """Segments: one device's consecutive ops as a zstd Arrow IPC file."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -52,12 +53,22 @@ class Words(NamedTuple):
     words: list[str]
     which: NDArray[np.int32]
 
-    def where(self, word: str) -> NDArray[np.bool_]:
-        return np.array([each == word for each in self.words], np.bool_)[self.which]
+    def at(self, row: int) -> str:
+        word: str = self.words[self.which[row]]
+        return word
 
-    def among(self, rows: NDArray[np.bool_] | slice) -> set[str]:
-        """The words that occur in some rows."""
-        return {self.words[at] for at in np.flatnonzero(np.bincount(self.which[rows])).tolist()}
+    def where(self, word: str) -> NDArray[np.bool_]:
+        return self.passing(word.__eq__)
+
+    def passing(self, test: Callable[[str], bool]) -> NDArray[np.bool_]:
+        return np.array(list(map(test, self.words)), np.bool_)[self.which]
+
+    def counts(self, rows: NDArray[np.bool_] | Ints | slice = slice(None)) -> Counter[str]:
+        """The words that occur in some rows, and how often."""
+        counts: Counter[str] = Counter()
+        for at in np.flatnonzero(times := np.bincount(self.which[rows])).tolist():
+            counts[self.words[at]] += int(times[at])
+        return counts
 
 
 @dataclass(frozen=True)
@@ -72,8 +83,7 @@ class Segment:
 
     first: int
     time: Ints
-    ops: list[str]
-    op: NDArray[np.int32]
+    op: Words
     category: NDArray[np.int8]
     flops: Ints
     training: NDArray[np.bool_]
@@ -93,6 +103,10 @@ class Segment:
 
     def __len__(self) -> int:
         return len(self.flops)
+
+    def in_category(self, category: Category) -> NDArray[np.bool_]:
+        rows: NDArray[np.bool_] = self.category == CATEGORIES.index(category)
+        return rows
 
 
 def fitting(batch: Batch) -> Iterator[Batch]:
@@ -265,7 +279,6 @@ def decode_segment(data: bytes, first: int, count: int) -> Segment:
     if count and not 0 <= writes.min() <= writes.max() < BLOCKS_PER_OP:
         raise ValueError("an op writes an impossible number of blocks")
 
-    ops, op = _words(batch["op"])
     categories, category = _words(batch["category"])
     valid, indices = details.indices.buffers()
     detail_rows = np.flatnonzero(_flags(valid, count) if valid else np.ones(count, np.bool_))
@@ -279,8 +292,7 @@ def decode_segment(data: bytes, first: int, count: int) -> Segment:
     return Segment(
         first=first,
         time=time,
-        ops=ops,
-        op=op,
+        op=_words(batch["op"]),
         category=np.array([CATEGORIES.index(Category(c)) for c in categories], np.int8)[category],
         flops=flops[:, 0].copy(),
         training=_flags(batch["training"].buffers()[1], count),

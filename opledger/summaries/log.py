@@ -12,7 +12,7 @@ from opledger.graph import Category
 from opledger.graph.form import is_floating
 from opledger.storage.drain import Ints
 from opledger.storage.rows import Call, Detail, Note, Phase
-from opledger.storage.segment import CATEGORIES, Segment, Words
+from opledger.storage.segment import Segment
 from opledger.summaries.measure import Flops, flops_of, merge
 
 _PAGES = 256
@@ -60,23 +60,22 @@ class Page:
 
     def uses(self) -> set[tuple[str, str]]:
         """What a policy may allow or not. Integers count as a dtype only in tensor math."""
-        segment, everywhere = self.segment, slice(None)
-        dtypes = {dtype for dtype in segment.dtype.among(everywhere) if is_floating(dtype)}
-        dtypes |= segment.dtype.among(segment.category == 0) - {""}
+        segment = self.segment
+        dtypes = {dtype for dtype in segment.dtype.counts() if is_floating(dtype)}
+        dtypes |= segment.dtype.counts(segment.in_category(Category.TENSOR_MATH)).keys() - {""}
         return {
-            *(("op", op) for op in Words(segment.ops, segment.op).among(everywhere)),
+            *(("op", op) for op in segment.op.counts()),
             *(("dtype", dtype) for dtype in dtypes),
-            *(("phase", phase) for phase in segment.phase.among(everywhere)),
+            *(("phase", phase) for phase in segment.phase.counts()),
         }
 
     def gaps(self) -> Counter[tuple[str, str]]:
         segment = self.segment
         readers = np.searchsorted(segment.offsets, np.flatnonzero(segment.sources < 0), "right") - 1
-        opaque = segment.category == CATEGORIES.index(Category.OPAQUE)
+        opaque = segment.in_category(Category.OPAQUE)
         gaps: Counter[tuple[str, str]] = Counter()
         for code, rows in (("opaque-op", opaque), ("unwritten-read", np.unique(readers))):
-            for op, count in zip(segment.ops, np.bincount(segment.op[rows]).tolist(), strict=False):
-                gaps[code, op] += count
+            gaps.update({(code, op): count for op, count in segment.op.counts(rows).items()})
         for note, count in zip(segment.details, np.bincount(segment.detail).tolist(), strict=False):
             if isinstance(note, Note):
                 gaps[note.code, note.subject] += count

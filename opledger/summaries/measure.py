@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pyroaring import BitMap, BitMap64
 
+from opledger.graph import Category
 from opledger.storage.segment import CATEGORIES, Segment
 
 A = TypeVar("A")
@@ -80,5 +81,4 @@ def flops_of(segment: Segment, rows: Rows) -> Flops:
 
 def training_rows(segment: Segment) -> NDArray[np.bool_]:
     """The ops that count as unclaimed until some checkpoint's lineage holds them."""
-    rows: NDArray[np.bool_] = segment.training & (segment.category == 0)
-    return rows
+    return segment.training & segment.in_category(Category.TENSOR_MATH)

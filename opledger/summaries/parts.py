@@ -47,13 +47,15 @@ def fates(log: Log, sweeper: Sweeper, subject: Subject, executed: int, bound: in
         counted = (segment.flops > 0) & (segment.category < len(Flops._fields))
         rows = np.flatnonzero(counted[: executed - segment.first])
         fate = _fate(segment, rows, *sweeper.cells(index), subject, bound)
-        shape = (len(kinds), len(segment.ops), len(segment.module.words))
-        keys = np.ravel_multi_index((fate, segment.op[rows], segment.module.which[rows]), shape)
+        shape = (len(kinds), len(segment.op.words), len(segment.module.words))
+        keys = np.ravel_multi_index(
+            (fate, segment.op.which[rows], segment.module.which[rows]), shape
+        )
         keys, groups = np.unique(keys, return_inverse=True)
         sums = exact_sums(segment.flops[rows], groups, len(keys))
         places = (each.tolist() for each in np.unravel_index(keys, shape))
         for kind, op, module, flops in zip(*places, sums, strict=True):
-            merge(found, {(kinds[kind], segment.ops[op], segment.module.words[module]): flops})
+            merge(found, {(kinds[kind], segment.op.words[op], segment.module.words[module]): flops})
     return found
 
 

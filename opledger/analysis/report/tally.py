@@ -48,11 +48,7 @@ class DeviceTally:
         self.last = max(self.last, int(time[-1]))
         self.ops += len(segment)
 
-        columns = {
-            "op": Words(segment.ops, segment.op),
-            "dtype": segment.dtype,
-            "module": segment.module,
-        }
+        columns = {"op": segment.op, "dtype": segment.dtype, "module": segment.module}
         for column, words in columns.items():
             for (word, of), flops in _sums(segment.flops, words, phase):
                 self.flops[column, word, of] += flops

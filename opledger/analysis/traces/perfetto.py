@@ -131,7 +131,7 @@ class _Writer:
             )
             self._write(
                 *(f'{{"ph":"X",{ops},"ts":', start[rows], ',"dur":', (end - start)[rows]),
-                *(',"name":', _text(Words(segment.ops, segment.op), rows)),
+                *(',"name":', _text(segment.op, rows)),
                 *(',"cat":', _text(category, rows), ',"args":{"seq":', rows + segment.first),
                 *(',"flops":', segment.flops[rows], ',"module":', _text(segment.module, rows)),
                 *(',"args":', _text(segment.args, rows, "'")),

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from opledger.findings import Finding
+from opledger.graph import Category
 from opledger.storage.records import Head, Opening, digest
 from opledger.storage.sampling import Pace, SpotCheck, draws
 from opledger.storage.segment import Segment
@@ -45,8 +46,8 @@ class Inspector:
         segment = page.segment
         rows = list(page.rows_with(lambda detail: isinstance(detail, Pace | SpotCheck)))
         self._checkable += flops_of(segment, np.flatnonzero(segment.checkable)).total
-        products = segment.op[(segment.category == 0) & ~segment.checkable & (segment.flops > 0)]
-        self._unsampled.update(dict(zip(segment.ops, np.bincount(products).tolist(), strict=False)))
+        products = segment.in_category(Category.TENSOR_MATH) & (segment.flops > 0)
+        self._unsampled.update(segment.op.counts(products & ~segment.checkable))
         self._choose(segment, {row: each.flops for row, each in rows if isinstance(each, Pace)})
         for _, check in rows:
             if isinstance(check, SpotCheck):

@@ -75,7 +75,7 @@ class Checker:
             faults.append(_divergence(segment, row, miss))
         if faults:
             row, code, problem = min(faults)
-            module = segment.module.words[segment.module.which[row]]
+            module = segment.module.at(row)
             message = (
                 f"Rank {self._rank} left its declaration at op {segment.first + row:,}"
                 f"{f' of {module}' * bool(module)}, in step {int(step[row]) + 1:,}: {problem}."

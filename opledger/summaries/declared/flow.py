@@ -14,7 +14,7 @@ from opledger.graph import Category
 from opledger.storage.drain import Ints
 from opledger.storage.rows import BLOCKS_PER_OP
 from opledger.storage.segment import Segment
-from opledger.summaries.declared.rows import NO_REGION, Mask, Sorted, in_category
+from opledger.summaries.declared.rows import NO_REGION, Mask, Sorted
 
 OUTSIDE, DYNAMIC = 0, -1
 """The distances of data that no recent matched op wrote, and of data from a region."""
@@ -116,7 +116,7 @@ class Flow:
         origins[rows] = (self.matched + 1 + np.arange(len(rows))) * BLOCKS_PER_OP
         in_step = origins != OUTSIDE
         latest = np.maximum.accumulate(np.where(in_step, seqs, self._last_in_step))
-        passing = ~in_step & (seqs - latest <= PAUSE) & ~in_category(segment, Category.TENSOR_MATH)
+        passing = ~in_step & (seqs - latest <= PAUSE) & ~segment.in_category(Category.TENSOR_MATH)
         ticks = self._ticks + np.cumsum(passing | dynamic)
         self._ticks, self._last_in_step = int(ticks[-1]), int(latest[-1])
         return _Writers(seqs, origins, origins > 0, ticks), passing

@@ -36,19 +36,19 @@ class Forms:
 
     def of(self, segment: Segment, rows: Ints, learn: bool = False) -> Ints:
         """The number of each row's form. One that is new is added, or else is `UNKNOWN`."""
-        combined = segment.op[rows].astype(np.int64)
+        combined = segment.op.which[rows].astype(np.int64)
         for column in (segment.args, segment.results):
             combined = combined * len(column.words) + column.which[rows]
         distinct, which = np.unique(combined, return_inverse=True)
         examples = np.empty(len(distinct), np.int64)
         examples[which] = rows
-        parsed = (_parse(*_texts(segment, row)) for row in examples.tolist())
+        parsed = (_parse_row(segment, row) for row in examples.tolist())
         numbers = [self.add(f) if learn else self._numbers.get(key, UNKNOWN) for f, key in parsed]
         return np.array(numbers, np.int64)[which]
 
 
 def form_at(segment: Segment, row: int) -> Form:
-    return _parse(*_texts(segment, row))[0]
+    return _parse_row(segment, row)[0]
 
 
 def describe(form: Form) -> str:
@@ -64,9 +64,8 @@ def _key(form: Form) -> Key:
     return Key(form.op, frozenset(form.args.items()), form.results)
 
 
-def _texts(segment: Segment, row: int) -> tuple[str, str, str]:
-    args, results = (c.words[c.which[row]] for c in (segment.args, segment.results))
-    return segment.ops[segment.op[row]], args, results
+def _parse_row(segment: Segment, row: int) -> tuple[Form, Key]:
+    return _parse(segment.op.at(row), segment.args.at(row), segment.results.at(row))
 
 
 @lru_cache(1 << 14)

@@ -63,7 +63,7 @@ def declare(
     regions = tuple(Region(module, Decimal(flops)) for module, flops in (dynamic or {}).items())
     patterns = [region.module for region in regions]
     segments = [segment for log in held for segment in log]
-    trains = any(s.phase.among(slice(None)) & {Phase.BACKWARD, Phase.OPTIMIZER} for s in segments)
+    trains = any(s.phase.counts().keys() & {Phase.BACKWARD, Phase.OPTIMIZER} for s in segments)
     found = {
         n for s in segments for n in np.unique(candidates(s, patterns, trains).region).tolist()
     }

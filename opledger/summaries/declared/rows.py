@@ -1,6 +1,6 @@
 """Sorting a segment's rows into matched, dynamic and outside ones."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple, TypeAlias
 
@@ -11,7 +11,7 @@ from opledger.graph import Category
 from opledger.graph.declaration import OPTIMIZER
 from opledger.storage.drain import Ints
 from opledger.storage.rows import Phase
-from opledger.storage.segment import CATEGORIES, Segment, Words
+from opledger.storage.segment import Segment
 from opledger.summaries.declared.forms import UNKNOWN, Forms
 
 Mask: TypeAlias = NDArray[np.bool_]
@@ -42,29 +42,19 @@ class Sorted(NamedTuple):
     region: Ints
 
 
-def where(column: Words, test: Callable[[str], bool]) -> Mask:
-    return np.array([test(word) for word in column.words], np.bool_)[column.which]
-
-
-def in_category(segment: Segment, category: Category) -> Mask:
-    found: Mask = segment.category == CATEGORIES.index(category)
-    return found
-
-
 def candidates(segment: Segment, regions: Sequence[str], trains: bool) -> Candidates:
     forward = segment.phase.where(Phase.FORWARD)
     inside = segment.training | segment.phase.where(Phase.OPTIMIZER) | (forward & (not trains))
     # Reading a value out, as `loss.item()` does, changes nothing.
-    empty = where(segment.results, lambda word: word == "[]")
-    inside &= ~(empty & in_category(segment, Category.MOVEMENT))
+    inside &= ~(segment.results.where("[]") & segment.in_category(Category.MOVEMENT))
 
     region = np.full(len(segment), NO_REGION)
     for number, pattern in reversed(list(enumerate(regions))):
         region[inside & _covered(segment, pattern)] = number
 
     rows = np.flatnonzero(inside & (region == NO_REGION))
-    optional = forward & segment.training & where(segment.module, lambda word: not word)
-    optional &= ~in_category(segment, Category.TENSOR_MATH)
+    optional = forward & segment.training & segment.module.where("")
+    optional &= ~segment.in_category(Category.TENSOR_MATH)
     return Candidates(rows, optional[rows], region)
 
 
@@ -117,6 +107,6 @@ def _covered(segment: Segment, pattern: str) -> Mask:
     if pattern == OPTIMIZER:
         return segment.phase.where(Phase.OPTIMIZER)
     inner = f"{pattern}.*"
-    return where(
-        segment.module, lambda name: fnmatchcase(name, pattern) or fnmatchcase(name, inner)
+    return segment.module.passing(
+        lambda name: fnmatchcase(name, pattern) or fnmatchcase(name, inner)
     )
