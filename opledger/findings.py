@@ -18,7 +18,7 @@ _GAPS = {
     "unclaimed-flops": "{count:,} FLOPs of training ran before checkpoint {subject} and are in no "
     "checkpoint's lineage. They were discarded, or reached it unseen; its ceiling includes them.",
     "unknown-ancestry": "Data was loaded from {subject}. No known run saved it, so the compute "
-    "behind it is not counted.",
+    "behind it counts only if a figure has been declared for it since.",
     "from-host": "{subject} data came from outside PyTorch (a list, NumPy, a loader){times}. "
     "What computed it is not counted.",
     "to-host": "Data left PyTorch through {subject}{times}, where lineage cannot follow.",
@@ -61,6 +61,8 @@ _GAPS = {
     "after-root": "The root does not cover {subject}, which only its signatures vouch for.",
 }
 GAP_CODES = tuple(_GAPS)
+UNCOUNTED = frozenset({"opaque-op", "unrecorded", "child-process", "outside-call"})
+"""Gaps that hide compute even from a ceiling, so a run passes them on to those that build on it."""
 PARENT = "the parent "
 """Begins the subject of a gap that is inherited."""
 

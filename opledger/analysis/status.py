@@ -55,6 +55,7 @@ def status_of(history: History, name: str) -> Status:
     devices = tuple(history.store.each(partial(_device, history, run), ranks))
     is_damaged = damage or any(device.ops is None for device in devices)
     last = run.verdicts[-1] if run.verdicts else None
+    limits = history.limit_findings(run)
     return Status(
         run=name,
         state="damaged"
@@ -70,10 +71,10 @@ def status_of(history: History, name: str) -> Status:
         devices=devices,
         flops=last.conclusion.flops.total if last else 0,
         checkpoints=sum(len(verdict.conclusion.checkpoints) for verdict in run.verdicts),
-        verdict=LastVerdict(last.number, utc(last.time), last.ok, last.root.hex())
+        verdict=LastVerdict(last.number, utc(last.time), last.ok and not limits, last.root.hex())
         if last
         else None,
-        findings=(*damage, *run.audit_findings()),
+        findings=(*damage, *run.audit_findings(), *limits),
         waits=last.waits if last else (),
     )
 

@@ -143,7 +143,7 @@ def _rows(view: str, history: History, names: Sequence[str], verified: bool) -> 
             return (
                 asdict(gap) | {"run": run.id, "message": gap.message}
                 for run in runs
-                for gap in run.gaps()
+                for gap in history.gaps(run)
             )
         case "checks":
             return (

@@ -78,7 +78,7 @@ class Session:
     @property
     def findings(self) -> list[Finding]:
         """Until the block has ended, one of these says that the run is incomplete."""
-        return self._history.read([self.run]).findings(self.run)
+        return self._history.read(self._history.store.runs()).findings(self.run)
 
     @property
     def gaps(self) -> list[Gap]:

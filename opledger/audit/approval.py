@@ -3,6 +3,7 @@
 from functools import partial
 from typing import NamedTuple
 
+from opledger.audit.limits import limit_unchecked
 from opledger.audit.policy import check_graph, excess, violation
 from opledger.findings import Finding
 from opledger.graph.dag import Graph
@@ -39,6 +40,8 @@ def rule_on(policy: Policy, planned: Graph | Declaration) -> Ruling:
     opaque = sorted({op for each in profiles for op in each.opaque})
     if opaque and set(limits.values()) != {None}:
         unchecked.append(f"The FLOP limit, for ops that have no formula: {', '.join(opaque)}.")
+        if "opaque-op" not in policy.accepted_gaps:
+            findings.append(limit_unchecked(policy, "The FLOP limit", "the graph", "opaque-op"))
     rules = {
         "allowed_ops": policy.allowed_ops is not None,
         "allowed_dtypes": policy.allowed_dtypes is not None,

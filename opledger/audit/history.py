@@ -3,14 +3,18 @@
 import copy
 from collections import Counter
 from collections.abc import Sequence
+from itertools import islice
 
 from msgspec.structs import replace
 
+from opledger.audit.limits import Shortfall, shortfalls, unaccepted, unchecked
+from opledger.audit.policy import forbidden, too_large, violation
 from opledger.audit.ranges import check_record
 from opledger.audit.verdict import Verdict, audit_root, lasting
 from opledger.errors import DamageError
 from opledger.findings import Finding, Gap
 from opledger.storage import layout
+from opledger.storage.policy import Policy
 from opledger.storage.records import Mandate, Opening, Signed
 from opledger.storage.store import Store
 from opledger.summaries import Checkpoint
@@ -174,11 +178,37 @@ class History:
 
     def findings(self, name: str) -> list[Finding]:
         """What reading a run's verdicts shows to be wrong."""
-        audited = self.runs[name].findings() if name in self.runs else []
+        run = self.runs.get(name)
+        audited = [*run.findings(), *self.limit_findings(run)] if run else []
         if name not in self.damage:
             return audited
         # Verdicts that cannot be read may well close the run.
         return [self.damage[name], *(finding for finding in audited if finding.file is None)]
+
+    def gaps(self, run: Run) -> list[Gap]:
+        return run.gaps() + self._declared_since(run)
+
+    def shortfalls(self, run: Run, policy: Policy) -> list[Shortfall]:
+        """Why the figures that a policy limits may be too low, by all that is now declared."""
+        lost = run.closed and not all(head.exit for head in run.verdicts[-1].heads)
+        return list(shortfalls(policy, map(self.amend, run.checkpoints()), run.gaps(), lost))
+
+    def limit_findings(self, run: Run, policy: Policy | None = None) -> list[Finding]:
+        """What the run's audits leave open under its own policy, or else a verifier's."""
+        if not (rules := policy or run.opening.policy):
+            return []
+        found = [unchecked(rules, each) for each in unaccepted(rules, self.shortfalls(run, rules))]
+        if rules.forbids_gap("declared-flops"):
+            found += [violation(rules, forbidden(gap)) for gap in self._declared_since(run)]
+        # A verifier's policy is applied to the amended figures in the first place.
+        for saved in () if policy else run.checkpoints():
+            if not too_large(rules, saved) and (finding := too_large(rules, self.amend(saved))):
+                found.append(violation(rules, finding))
+        return [replace(finding, run=run.id) for finding in found]
+
+    def _declared_since(self, run: Run) -> list[Gap]:
+        changed = (saved for saved in run.checkpoints() if self.amend(saved) != saved)
+        return [Gap("declared-flops", saved.title, 1) for saved in islice(changed, 1)]
 
     def find(self, digest: str, reader: Opening) -> list[Checkpoint]:
         """The checkpoints that hold a file, in other runs of the same operator."""

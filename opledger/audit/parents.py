@@ -39,5 +39,5 @@ def _of_ledger(source: str, trusted: Set[bytes]) -> Iterator[Checkpoint]:
         if run.opening.operator not in trusted:
             raise UsageError(f"No trusted key signed run {name} in {source}. {_TRUST}")
         signer = spell_key(run.opening.operator)
-        codes = [finding.code for finding in run.findings()]
+        codes = [finding.code for finding in history.findings(name)]
         yield from (vouched(saved, signer, codes) for saved in history.checkpoints(name))

@@ -68,11 +68,8 @@ class Enforcer:
         if over := excess(conclusion.flops.total, policy.max_run_flops):
             yield "", Finding("policy-run-flops", f"The run has executed {over}")
         for saved in map(self._amend, conclusion.checkpoints):
-            flops = saved.flops if policy.limit_applies_to == "lineage" else saved.ceiling
-            if over := excess(flops, policy.max_checkpoint_flops):
-                name = f"checkpoint {saved.number} ({saved.path or 'a buffer'})"
-                message = f"The {policy.limit_applies_to} of {name} is {over}"
-                yield saved.name, Finding("policy-checkpoint-flops", message, saved.devices)
+            if finding := too_large(policy, saved):
+                yield saved.name, finding
 
     def _uses(self) -> Iterator[tuple[str, Finding]]:
         policy = self._policy
@@ -118,7 +115,7 @@ class Enforcer:
             gaps.append(Gap("unclaimed-flops", str(number), self._unclaimed[number]))
         for gap in gaps:
             if self._policy.forbids_gap(gap.code):
-                yield f"{gap.code} {gap.subject}", _forbidden(gap)
+                yield f"{gap.code} {gap.subject}", forbidden(gap)
 
 
 def check_graph(policy: Policy, graph: "Graph", costs: "Profile") -> list[Finding]:
@@ -145,8 +142,16 @@ def check_graph(policy: Policy, graph: "Graph", costs: "Profile") -> list[Findin
         if over := excess(costs.flops, limit):
             found.append(Finding(f"policy-{what}-flops", f"The graph takes {over} for a {what}"))
     if policy.forbids_gap("opaque-op"):
-        found += [_forbidden(Gap("opaque-op", *each)) for each in costs.opaque.items()]
+        found += [forbidden(Gap("opaque-op", *each)) for each in costs.opaque.items()]
     return [violation(policy, finding) for finding in found]
+
+
+def too_large(policy: Policy, saved: Checkpoint) -> Finding | None:
+    flops = saved.flops if policy.limit_applies_to == "lineage" else saved.ceiling
+    if not (over := excess(flops, policy.max_checkpoint_flops)):
+        return None
+    message = f"The {policy.limit_applies_to} of {saved.title} is {over}"
+    return Finding("policy-checkpoint-flops", message, saved.devices)
 
 
 def excess(flops: int, limit: int | None) -> str | None:
@@ -155,7 +160,7 @@ def excess(flops: int, limit: int | None) -> str | None:
     )
 
 
-def _forbidden(gap: Gap) -> Finding:
+def forbidden(gap: Gap) -> Finding:
     return Finding("policy-gap", f"The gap {gap.code} is forbidden: {gap.message.rstrip('.')}")
 
 

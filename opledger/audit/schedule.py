@@ -8,7 +8,10 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
+from msgspec.structs import replace
+
 from opledger.audit.control import Desk
+from opledger.audit.limits import Shortfall, shortfalls, unaccepted, unchecked
 from opledger.audit.opening import Charter
 from opledger.audit.policy import is_violation
 from opledger.audit.verdict import Verdict
@@ -37,7 +40,8 @@ class Schedule:
         self._desk = Desk(run)
         self._rings = rings
         self._clock = clock
-        policy = charter.policy
+        self._policy = policy = charter.policy
+        self._unchecked: set[tuple[str, str]] = set()
         intervals = [charter.audit_every, policy.audit_every if policy else None]
         self._every = min((each for each in intervals if each is not None), default=None)
         self.stops = bool(policy and policy.stop_on_violation)
@@ -61,7 +65,22 @@ class Schedule:
         return self.violated(verdict)
 
     def violated(self, verdict: Verdict) -> bool:
-        return self.stops and any(map(is_violation, verdict.findings))
+        """A limit that can no longer be checked counts, unless a restart or a wait may help."""
+        is_blind = not all(each.may_be_a_fault for each in self._shortfalls(verdict))
+        return self.stops and (is_blind or any(map(is_violation, verdict.findings)))
+
+    def with_limits(self, verdict: Verdict) -> Verdict:
+        """A verdict as its run is told of it: failed, once a limit could not be checked."""
+        new = [s for s in self._shortfalls(verdict) if (s.on, s.cause) not in self._unchecked]
+        self._unchecked.update((each.on, each.cause) for each in new)
+        if not (self._policy and self._unchecked):
+            return verdict
+        found = (unchecked(self._policy, each) for each in new)
+        return replace(verdict, ok=False, findings=(*verdict.findings, *found))
+
+    def _shortfalls(self, verdict: Verdict) -> list[Shortfall]:
+        policy, said = self._policy, verdict.conclusion
+        return unaccepted(policy, shortfalls(policy, said.checkpoints, said.gaps)) if policy else []
 
     def close(self) -> None:
         self._desk.close()

@@ -115,6 +115,8 @@ def verify(
             findings += history.findings(name)
             continue
         report, found = _judge_run(history, history.runs[name], replayed[name], trusted, covered)
+        if applied := policies[name]:
+            found += history.limit_findings(history.runs[name], applied)
         findings += [f for f in found if name in judged or f.code not in CUT_SHORT]
         if parents is not None:
             false, stale = _check_parents(history.runs[name], parents)
@@ -187,7 +189,7 @@ def _judge_run(
         failed = any(head.exit and head.exit.status for head in run.verdicts[-1].heads)
         state = RunState.FAILED if failed else RunState.COMPLETE
 
-    gaps = run.gaps()
+    gaps = history.gaps(run)
     if covered and (reach := covered.get(run.id, -1)) < len(run.verdicts):
         gaps.append(Gap("after-root", "this run" + f" after audit {reach}" * (reach > 0), 1))
     derived = run.verdicts[: replay.audits]

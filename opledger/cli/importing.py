@@ -8,8 +8,9 @@ from msgspec.structs import asdict
 from rich.progress import Progress
 
 from opledger.analysis.traces.sealing import import_files
-from opledger.audit import Run
+from opledger.audit import History, Run
 from opledger.cli.terminal import err, gaps_json, out, print_json, say, show_findings, show_gaps
+from opledger.findings import Finding
 from opledger.storage.imported import Imported, imported
 from opledger.storage.policy import read_policy
 from opledger.storage.store import Store
@@ -25,10 +26,10 @@ def show_import(files: Sequence[str], ledger: str, policy: str | None, json: boo
             bar.update(task, completed=done, total=total if total > 1 else None)
 
         run = import_files(files, store, rules, progress)
-    statement, findings = imported(run.opening), run.findings()
+    statement, findings = imported(run.opening), History(store).read([run.id]).findings(run.id)
     assert statement
     if json:
-        print_json(_as_json(run, statement, store))
+        print_json(_as_json(run, statement, store, findings))
         return int(bool(findings))
 
     conclusion = run.verdicts[-1].conclusion
@@ -49,10 +50,12 @@ def show_import(files: Sequence[str], ledger: str, policy: str | None, json: boo
     return int(bool(findings))
 
 
-def _as_json(run: Run, statement: Imported, store: Store) -> dict[str, Any]:
+def _as_json(
+    run: Run, statement: Imported, store: Store, findings: list[Finding]
+) -> dict[str, Any]:
     verdict = run.verdicts[-1]
     return {
-        "ok": verdict.ok,
+        "ok": not findings,
         "run": run.id,
         "ledger": store.location,
         "imported": True,
@@ -67,6 +70,6 @@ def _as_json(run: Run, statement: Imported, store: Store) -> dict[str, Any]:
         "flops": verdict.conclusion.flops.total,
         "flops_by_category": verdict.conclusion.flops._asdict(),
         "root": verdict.root.hex(),
-        "findings": run.findings(),
+        "findings": findings,
         "gaps": gaps_json(run.id, run.gaps()),
     }

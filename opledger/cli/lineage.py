@@ -63,7 +63,8 @@ def show_lineage(
             out.print()
             out.print("\n".join(_tree(descendants[-1], known)))
         _show_robustness(out, history, shown, loose)
-        show_gaps(gap for name in runs if name in history.runs for gap in history.runs[name].gaps())
+        read = (history.runs[name] for name in runs if name in history.runs)
+        show_gaps(gap for each in read for gap in history.gaps(each))
         err.print("These are the signed figures. `opledger verify` checks them.", style="dim")
     for note in imported(history, runs):
         err.print(note, style="yellow")

@@ -1,5 +1,6 @@
 """`opledger status`, `audit` and `recover`."""
 
+from msgspec.structs import replace
 from rich.console import Console
 
 from opledger.analysis.status import Status, status_of
@@ -31,7 +32,7 @@ _DEVICES_ON_SCREEN = 16
 def show_status(ledger: str, run: str | None, json: bool) -> int:
     store = Store.existing(ledger)
     runs = store.select(run)
-    history = History(store).read(runs)
+    history = History(store).read(store.runs())
     shown = [status_of(history, name) for name in runs]
     shown.sort(key=lambda status: status.started.timestamp() if status.started else 0)
     if json:
@@ -100,11 +101,12 @@ def audit_now(ledger: str, run: str | None, stall_after: str, json: bool) -> int
             "No run in this ledger takes audits on this machine, for this user. "
             "To check a run that has ended, use `opledger verify`."
         )
-    history = History(store).read(live)
+    history = History(store).read(store.runs())
     if damage := history.damage.get(live[0]):
         raise UsageError(f"The audit cannot be read: {damage.message} Run `opledger verify`.")
     audited = history.runs[live[0]].up_to(number)
-    verdict, findings = audited.verdicts[-1], audited.audit_findings()
+    findings = [*audited.audit_findings(), *history.limit_findings(audited)]
+    verdict = replace(audited.verdicts[-1], ok=not findings)
     checks = verdict.conclusion.checks, verdict.conclusion.flops.total
     if json:
         figures = {"ops": verdict.conclusion.ops, "flops": verdict.conclusion.flops.total}

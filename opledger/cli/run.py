@@ -86,7 +86,7 @@ def report_run(store: Store, outcome: Outcome, show: bool) -> dict[str, Any]:
     findings = [*(f for f in before if f not in cut_short), *history.findings(outcome.run)]
     names = [*outcome.earlier, outcome.run]
     checkpoints = lineages(history, names)
-    by_run = {name: history.runs[name].gaps() for name in names if name in history.runs}
+    by_run = {name: history.gaps(history.runs[name]) for name in names if name in history.runs}
     gaps = [gap for each in by_run.values() for gap in each]
     last = run.verdicts[-1] if run and run.verdicts else None
     root = last.root.hex() if last else None

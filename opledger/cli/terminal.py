@@ -20,7 +20,10 @@ out = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
 err = Console(highlight=False, markup=False, emoji=False, soft_wrap=True, stderr=True)
 
 _GAPS_OF_A_KIND = 5
-_DECLARE = "`opledger declare-flops` signs a figure for such a file. Later loads then make no gap."
+_DECLARE = (
+    "`opledger declare-flops PATH FLOPS` signs a figure for such a file. Earlier checkpoints then "
+    "include it too, and only later runs are free of the gap."
+)
 _json = msgspec.json.Encoder(decimal_format="number", enc_hook=str)
 
 

@@ -176,6 +176,7 @@ class Attempt:
 
     def _take(self, verdict: Verdict) -> None:
         self._flops, self._is_closed = verdict.conclusion.flops.total, verdict.closing
+        verdict = self._schedule.with_limits(verdict)
         self._observer.audited(verdict)
         self._meter.audited(verdict)
         self.violated |= self._schedule.violated(verdict)

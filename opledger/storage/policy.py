@@ -13,7 +13,7 @@ from typing import Any
 from msgspec import Struct
 
 from opledger.errors import UsageError
-from opledger.findings import GAP_CODES
+from opledger.findings import GAP_CODES, UNCOUNTED
 from opledger.storage import layout
 
 _MAX_BYTES = 1 << 20
@@ -22,6 +22,9 @@ _DTYPE = re.compile(r"bool|bfloat16|q?u?int\d+(x\d)?|float(16|32|64|[48]_\w+)|co
 _HASH = re.compile(r"[0-9a-f]{64}")
 _CHECKPOINT = re.compile(r"([^/]+)(/[1-9][0-9]*)?")
 _MISSPELT_OP = re.compile(r"|.*::.*|torch\.ops\..*|aten\.\w+\.\w+")
+_BELOW_LIMITS = sorted(
+    {*UNCOUNTED, "unknown-ancestry", "nothing-recorded", "unclaimed-flops", "imported"}
+)
 
 
 class Policy(Struct, frozen=True, omit_defaults=True):
@@ -37,6 +40,8 @@ class Policy(Struct, frozen=True, omit_defaults=True):
     allowed_kernels: tuple[str, ...] | None = None
     inference_only: bool = False
     forbidden_gaps: tuple[str, ...] = ()
+    accepted_gaps: tuple[str, ...] = ()
+    """Those with which a FLOP limit is held to the part of a figure that is known."""
     stop_on_violation: bool = False
     audit_every: float | None = None
 
@@ -211,6 +216,10 @@ _READERS: dict[str, Callable[[Any, str], Any]] = {
     "inference_only": _switch,
     "forbidden_gaps": lambda value, key: tuple(
         _one_of(word, (*GAP_CODES, "all"), "kind of gap") for word in _words(value, key)
+    ),
+    "accepted_gaps": lambda value, key: tuple(
+        _one_of(word, _BELOW_LIMITS, "gap that keeps a FLOP limit from being checked")
+        for word in _words(value, key)
     ),
     "stop_on_violation": _switch,
     "audit_every": duration,

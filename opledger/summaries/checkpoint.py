@@ -5,13 +5,12 @@ from collections.abc import Callable, Iterable, Mapping
 from msgspec import Struct
 from msgspec.structs import replace
 
+from opledger.findings import UNCOUNTED
 from opledger.storage.rows import File
 from opledger.summaries.line import Spans, length, union
 from opledger.summaries.measure import Flops
 from opledger.summaries.sources import Source, Sources, declared_flops, merged
 
-UNCOUNTED = frozenset({"opaque-op", "unrecorded", "child-process", "outside-call"})
-"""Gaps that hide compute even from a ceiling, so a run passes them on to those that build on it."""
 FAILED = "failed-parent"
 
 
@@ -45,6 +44,10 @@ class Checkpoint(Struct, frozen=True):
         return f"{self.run}/{self.number}"
 
     @property
+    def title(self) -> str:
+        return f"checkpoint {self.number} ({self.path or 'a buffer'})"
+
+    @property
     def lineage(self) -> Flops:
         """What was recorded."""
         return Flops(*(length(self.spans, category) for category in Flops._fields))
@@ -66,8 +69,12 @@ class Checkpoint(Struct, frozen=True):
         return any(source.in_lineage and not source.declared for source in self.sources.values())
 
     @property
-    def ceiling_at_least(self) -> bool:
+    def has_unknown_source(self) -> bool:
         return not all(source.declared for source in self.sources.values())
+
+    @property
+    def ceiling_at_least(self) -> bool:
+        return self.has_unknown_source or not UNCOUNTED.isdisjoint(self.gaps)
 
     @property
     def is_declaration(self) -> bool:

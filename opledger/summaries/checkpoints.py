@@ -7,10 +7,10 @@ from typing import NamedTuple, TypeAlias
 
 from pyroaring import BitMap
 
-from opledger.findings import PARENT
+from opledger.findings import PARENT, UNCOUNTED
 from opledger.storage.rows import Load, Rename, Save, Written
 from opledger.storage.streams import member_runs, name_ranks
-from opledger.summaries.checkpoint import UNCOUNTED, Checkpoint, best_first, most_executed
+from opledger.summaries.checkpoint import Checkpoint, best_first, most_executed
 from opledger.summaries.device import Device, Event
 from opledger.summaries.measure import ByRank, ByStream
 from opledger.summaries.sources import MAX_SOURCES, NAMELESS, Source, Sources, merged, only_loaded
@@ -186,7 +186,7 @@ class Checkpoints:
         self._sources = merged([self._sources, only_loaded(parent.sources_of(digest))])
         if parent.run != self._run:
             self._gaps.update(parent.gaps)
-            for code in (*parent.gaps, *["unknown-ancestry"] * parent.ceiling_at_least):
+            for code in (*parent.gaps, *["unknown-ancestry"] * parent.has_unknown_source):
                 progress.gaps[code, PARENT + parent.name] = 1
         if parent.signer:
             progress.gaps["outside-parent", f"{parent.name}, signed by {parent.signer},"] = 1

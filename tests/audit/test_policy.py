@@ -55,7 +55,7 @@ CASES = {
 @pytest.mark.parametrize("text", CASES)
 @pytest.mark.parametrize("signed", [True, False], ids=["signed in", "applied afterwards"])
 def test_each_violation_is_one_finding(folder, text, signed):
-    rules = policy(text)
+    rules = policy(f'{text}\naccepted_gaps = "unknown-ancestry"')
     workload(policy=rules if signed else None)
     result = opledger("verify", "--json", *["--policy", "policy.toml"] * (not signed))
     assert [(f["code"], f["devices"]) for f in result.json["findings"]] == CASES[text]

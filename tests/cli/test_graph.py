@@ -82,7 +82,10 @@ def test_an_approval_says_what_it_could_not_check(cli):
     graph = b.graph(*b.node("lib.secret", {}, [TensorSpec("float32", (1,))], "n"))
     save(graph, "plain.graph")
     save(Declaration.of(graph, outside=5), "declared.graph")
-    Path("p.toml").write_text('max_run_flops = 9\nallowed_dtypes = ["float32"]')
+    Path("p.toml").write_text(rules := 'max_run_flops = 9\nallowed_dtypes = ["float32"]')
+    status, out, _ = cli("graph", "plain.graph", "--policy", "p.toml")
+    assert (status, "unchecked-limit" in out) == (1, True)
+    Path("p.toml").write_text(f'{rules}\naccepted_gaps = ["opaque-op"]')
     opaque = "The FLOP limit, for ops that have no formula: lib.secret."
     budgeted = "allowed_dtypes, for work under a budget, whose ops are not declared."
     for file, unchecked in (("plain.graph", [opaque]), ("declared.graph", [opaque, budgeted])):

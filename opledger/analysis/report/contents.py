@@ -145,7 +145,7 @@ def gather(store: Store, basis: Basis, verify: Callable[..., Report]) -> Content
         family=family_tree(list(checkpoints.values()), {name for name in certified if name}),
         certified=certified,
         details=[
-            _detail(entries[run.id], history.checkpoints(run.id), tallies[run.id], basis)
+            _detail(history, entries[run.id], history.checkpoints(run.id), tallies[run.id], basis)
             for run in with_ops
             if run.id in tallies
         ],
@@ -153,14 +153,20 @@ def gather(store: Store, basis: Basis, verify: Callable[..., Report]) -> Content
     )
 
 
-def _detail(entry: Entry, checkpoints: list[Checkpoint], tally: Tally, basis: Basis) -> Detail:
+def _detail(
+    history: History, entry: Entry, checkpoints: list[Checkpoint], tally: Tally, basis: Basis
+) -> Detail:
     phases = by_phase(tally.by)
     executed = max(phases.total(), entry.report.flops)
     spent = sum(max(n, 0) for n in entry.run.opening.earlier.values()) if entry.run else 0
-    limits = [
-        *limits_of(entry.report.policy, True, executed, spent, checkpoints),
-        *limits_of(basis.policy, False, executed, spent, checkpoints),
-    ]
+    limits: list[Limit] = []
+    for policy, signed in ((entry.report.policy, True), (basis.policy, False)):
+        if policy:
+            low = history.shortfalls(entry.run, policy) if entry.run else []
+            # The total of a restart holds those of the runs before it.
+            for name in history.earlier([entry.report.run]):
+                low += [s for s in history.shortfalls(history.runs[name], policy) if s.on == "run"]
+            limits += limits_of(policy, signed, executed, spent, checkpoints, low)
     late, sent = lateness(tally), traffic(tally.devices)
     return Detail(entry, checkpoints, tally, phases, limits, late, sent)
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from opledger.audit.limits import Shortfall, unaccepted
 from opledger.storage.policy import Policy
 from opledger.summaries import Checkpoint
 
@@ -26,6 +27,7 @@ class Limit(NamedTuple):
     allowed: int
     used: int
     at_least: bool = False
+    is_checked: bool = True
     spent: int = 0
     """The part of `used` that is from the runs of which this is a restart."""
 
@@ -38,23 +40,25 @@ class Limit(NamedTuple):
 
 
 def limits_of(
-    policy: Policy | None,
+    policy: Policy,
     signed: bool,
     executed: int,
     spent: int,
     checkpoints: Sequence[Checkpoint],
+    shortfalls: Sequence[Shortfall],
 ) -> Iterator[Limit]:
-    if policy and policy.max_run_flops is not None:
-        yield Limit(policy.name, signed, "run", policy.max_run_flops, executed + spent, spent=spent)
-    if policy and policy.max_checkpoint_flops is not None:
-        on = policy.limit_applies_to
-        figures = [
-            (c.flops, c.at_least) if on == "lineage" else (c.ceiling, c.ceiling_at_least)
-            for c in checkpoints
-        ]
-        used, at_least = max((n for n, _ in figures), default=0), any(low for _, low in figures)
-        on = "lineage" if on == "lineage" else "ceiling"
-        yield Limit(policy.name, signed, on, policy.max_checkpoint_flops, used, at_least)
+    low = {each.on for each in shortfalls}
+    unchecked = {each.on for each in unaccepted(policy, shortfalls)}
+
+    def limit(on: str, allowed: int, used: int, spent: int = 0) -> Limit:
+        return Limit(policy.name, signed, on, allowed, used, on in low, on not in unchecked, spent)
+
+    if policy.max_run_flops is not None:
+        yield limit("run", policy.max_run_flops, executed + spent, spent)
+    if policy.max_checkpoint_flops is not None:
+        on = "lineage" if policy.limit_applies_to == "lineage" else "ceiling"
+        used = max((c.flops if on == "lineage" else c.ceiling for c in checkpoints), default=0)
+        yield limit(on, policy.max_checkpoint_flops, used)
 
 
 def marks_of(checkpoints: Sequence[Checkpoint], executed: int) -> Marks:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from opledger.audit import Report, RunState
+from opledger.audit.limits import UNCHECKED
 from opledger.audit.policy import is_violation
 from opledger.findings import Finding
 from opledger.storage.policy import Policy
@@ -66,6 +67,8 @@ def reasons(report: Report) -> list[str]:
             said.append(f"{_subject(runs, report)} {problem}.")
     if any(map(is_violation, report.findings)):
         said.append("A policy or a declaration was broken.")
+    if any(finding.code == UNCHECKED for finding in report.findings):
+        said.append("A FLOP limit could not be checked, as its figure leaves some compute out.")
     if any(finding.code == "unknown-root" for finding in report.findings):
         said.append("The root that was given does not cover these runs.")
     unsound = {
@@ -75,7 +78,7 @@ def reasons(report: Report) -> list[str]:
         finding
         for finding in report.findings
         if finding.run not in unsound and not is_violation(finding)
-        if finding.code not in ("incomplete", "unknown-root")
+        if finding.code not in ("incomplete", "unknown-root", UNCHECKED)
     ]
     if others or not said:
         others = others or report.findings

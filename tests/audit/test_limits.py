@@ -1,0 +1,165 @@
+"""A FLOP limit passes only where the whole figure is known."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from opledger.audit import Charter, Schedule
+from opledger.errors import UsageError
+from opledger.storage.policy import Policy, read_policy
+from opledger.storage.rows import Load, Note
+from tests.audit.test_ancestry import run
+from tests.audit.test_succession import succeed
+from tests.commands import opledger
+from tests.simulator import Simulator
+
+LIMITS = {
+    "run": "max_run_flops = 100",
+    "ceiling": "max_checkpoint_flops = 100",
+    "lineage": 'max_checkpoint_flops = 100\nlimit_applies_to = "lineage"',
+}
+
+
+def policy(text):
+    Path("policy.toml").write_text(text)
+    return read_policy("policy.toml")
+
+
+def codes(*options):
+    return [finding["code"] for finding in opledger("verify", "--json", *options).json["findings"]]
+
+
+def noted(code):
+    return lambda sim: sim.event(0, Note(code, "It"))
+
+
+# What a run does before it saves the result, the gap, and the limits that this leaves unchecked.
+CASES = {
+    "download": (lambda sim: sim.load(0), "unknown-ancestry", "ceiling lineage"),
+    "unused file": (lambda sim: sim.load(0) and sim.op(0), "unknown-ancestry", "ceiling"),
+    "host": (lambda sim: sim.event(0, Load(None, None)), "unknown-ancestry", "ceiling lineage"),
+    "opaque": (lambda sim: sim.op(0, category="opaque"), "opaque-op", "run ceiling lineage"),
+    **{
+        code: (noted(code), code, "run ceiling lineage")
+        for code in ("unrecorded", "child-process", "outside-call")
+    },
+    "batch": (noted("from-host"), None, ""),
+}
+
+
+@pytest.mark.parametrize("on", LIMITS)
+@pytest.mark.parametrize("case", CASES)
+def test_a_limit_fails_where_its_own_figure_leaves_compute_out(folder, case, on):
+    act, gap, unchecked = CASES[case]
+    sim = Simulator("ledger", 1, policy=policy(LIMITS[on]))
+    sim.save([sim.op(0, [act(sim)], 10)])
+    sim.close()
+    expected = ["unchecked-limit"] * (on in unchecked)
+    assert codes() == expected
+    assert codes("--policy", "policy.toml") == expected * 2
+    (saved,) = sim.history().checkpoints()
+    assert saved.ceiling_at_least == ("ceiling" in unchecked)
+    if expected:
+        advice = re.search(r'accepted_gaps = \["(.*)"\]', sim.verify().findings[0].message)
+        assert advice[1] == gap
+        policy(f"{LIMITS[on]}\n{advice[0]}")
+        assert codes("--policy", "policy.toml") == expected  # The signed policy is not loosened.
+
+
+def test_only_a_gap_that_matters_to_a_limit_can_be_accepted(folder):
+    with pytest.raises(UsageError, match="'all' is no gap that keeps a FLOP limit"):
+        policy('accepted_gaps = "all"')
+
+
+@pytest.mark.parametrize("signed", [True, False])
+@pytest.mark.parametrize(("figure", "found"), [("90", []), ("91", ["policy-checkpoint-flops"])])
+def test_a_figure_declared_after_the_run_settles_its_limit(folder, signed, figure, found):
+    rules, options = policy(LIMITS["ceiling"]), ["--policy", "policy.toml"] * (not signed)
+    download = run("elsewhere", 1, name="download.pt")
+    tuned = run("ledger", 10, [download], policy=rules if signed else None)
+
+    def outcome():
+        report = opledger("report", "--run", tuned.run, *options)
+        assert report.status == bool(codes("--run", tuned.run, *options))
+        page = Path("report.html").read_text()
+        if signed:
+            status = opledger("status", "--run", tuned.run, "--json").json[0]
+            assert [finding["code"] for finding in status["findings"]] == codes("--run", tuned.run)
+            assert status["verdict"]["ok"] == (not report.status)
+            assert ("Finding" in opledger("lineage", "model.pt").err) == report.status
+        return codes("--run", tuned.run, *options), ">not checked<" in page, "over the lim" in page
+
+    assert outcome() == (["unchecked-limit"], True, False)
+    assert "declare-flops" in opledger("verify", *options).out
+    opledger("declare-flops", "download.pt", figure)
+    assert outcome() == (found, False, bool(found))
+    assert "checkpoint 1 (model.pt) include a declared figure" in opledger("verify").out
+    policy('forbidden_gaps = "declared-flops"')
+    assert "policy-gap" in codes("--run", tuned.run, "--policy", "policy.toml")
+
+
+@pytest.mark.parametrize(("dropped", "found"), [(90, []), (91, ["unchecked-limit"])])
+def test_unclaimed_flops_matter_only_if_they_could_put_a_lineage_over(folder, dropped, found):
+    sim = Simulator("ledger", 1, policy=policy(LIMITS["lineage"]))
+    sim.op(0, flops=dropped, training=True)
+    sim.save([sim.op(0, flops=10)])
+    sim.close()
+    assert codes() == found
+
+
+def test_a_run_that_recorded_nothing_is_not_under_its_limit(folder):
+    Simulator("ledger", 1, policy=policy(LIMITS["run"])).close()
+    assert codes() == ["unchecked-limit"]
+
+
+def lose_a_machine(rules):
+    sim = Simulator("ledger", 2, policy=rules)
+    weights = sim.train(1, flops=1)
+    before = sim.save([weights[0]], "before.pt")
+    sim.audit()
+    after = sim.save([sim.op(0, [weights[0]], 1)], "after.pt")
+    sim.end(0)
+    closing = succeed(sim, [1]).coordinator.audit(None)
+    sim.end(1)
+    return sim, closing, {"before": before, "after": after}
+
+
+@pytest.mark.parametrize(
+    ("text", "resumed", "ok"),
+    [
+        ("", "after", True),
+        (LIMITS["run"], "before", False),
+        (LIMITS["ceiling"], "after", False),
+        (LIMITS["run"] + '\naccepted_gaps = "unrecorded"', "after", True),
+    ],
+)
+def test_a_restart_claims_no_more_than_is_known_of_a_lost_machine(folder, text, resumed, ok):
+    rules = policy(f"{text}\nstop_on_violation = true")
+    first, closing, saves = lose_a_machine(rules)
+    again = Simulator("ledger", 1, policy=rules, earlier={first.run: 23})
+    again.save([again.op(0, [again.load(0, saves[resumed])], 1)])
+    verdict = again.close()
+    assert set(codes("--run", again.run)) == (set() if ok else {"unchecked-limit"})
+    assert verdict.conclusion.checkpoints[0].ceiling_at_least == (resumed == "after")
+    schedule = Schedule(again.run, Charter(policy=rules), [])
+    assert not any(map(schedule.violated, (closing, verdict)))
+    schedule.close()
+
+
+@pytest.mark.parametrize(("trouble", "stops"), [("unreachable", False), ("download", True)])
+@pytest.mark.parametrize("accepted", [(), ("unknown-ancestry", "unrecorded")])
+def test_a_run_is_told_at_once_and_stopped_only_for_what_lasts(folder, trouble, stops, accepted):
+    rules = Policy(max_checkpoint_flops=100, stop_on_violation=True, accepted_gaps=accepted)
+    sim = Simulator("ledger", 2, policy=rules)
+    weights = sim.train(1, flops=1)
+    sim.save([sim.load(0) if trouble == "download" else weights[0]])
+    sim.log(0)
+    verdict = succeed(sim, [1] * (trouble == "unreachable")).coordinator.audit(sim.now())
+    schedule = Schedule(sim.run, sim.charter, [])
+    assert schedule.violated(verdict) == (stops and not accepted)
+    told = [schedule.with_limits(each) for each in (verdict, succeed(sim).close())]
+    assert ("unchecked-limit" in {f.code for f in told[0].findings}) == (not accepted)
+    assert (told[1].ok, told[1].findings) == (bool(accepted), ())
+    assert sim.verify().ok == bool(accepted)
+    schedule.close()
