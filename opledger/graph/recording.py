@@ -1,6 +1,6 @@
 """How the executor reaches a recorder, which lives in a higher part. Imports no NumPy."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 from opledger.graph.form import Form, TensorSpec
@@ -25,14 +25,5 @@ class Recorder(Protocol):
         ...
 
 
-_find: Callable[[], Recorder | None] | None = None
-
-
-def find_recorder_with(find: Callable[[], Recorder | None] | None) -> None:
-    """Say how an executor that was given no recorder finds the active one, on each run."""
-    global _find
-    _find = find
-
-
-def active_recorder() -> Recorder | None:
-    return _find() if _find else None
+active: Recorder | None = None
+"""The one that an executor which was given none uses, looked up on each run."""

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, ClassVar
 
-from opledger.graph.recording import find_recorder_with
+from opledger.graph import recording
 from opledger.recorder.executed import ExecutorRecorder
 from opledger.recorder.files import Files
 from opledger.recorder.journal import Journal
@@ -29,9 +29,7 @@ class Recording:
         self.memory = Memory(self.journal)
         self.files = Files(self.journal, patches)
         self.kernels = Kernels(self.journal)
-        executor = ExecutorRecorder(self.journal, self.memory)
-        find_recorder_with(lambda: executor)
-        patches.callback(find_recorder_with, None)
+        patches.replace(recording, "active", ExecutorRecorder(self.journal, self.memory))
         try:
             patches.wrap(os, "fork", self._fork)
             patches.on_import("multiprocessing.process", self._note_children)

@@ -150,11 +150,10 @@ def test_a_recorder_hears_the_same_ops_and_flops_fused_or_not():
 
 
 def test_the_active_recorder_is_found_on_each_run_and_meets_each_weight_once(monkeypatch):
-    model, active = transformer_block(1, 5, 8, 2), [None]
-    monkeypatch.setattr(recording, "_find", None)
-    recording.find_recorder_with(lambda: active[0])
+    model = transformer_block(1, 5, 8, 2)
     executor = Executor(*model)
-    for active[0] in (None, listener := Listener(), listener):
+    for active in (None, listener := Listener(), listener):
+        monkeypatch.setattr(recording, "active", active)
         executor(random_inputs(model))
     assert len(listener.ops) == 2 * len(model.graph.nodes)
     assert listener.entered == len(model.weights) + 2

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from opledger.errors import UsageError
+from opledger.graph import recording
 from opledger.graph.dag import Graph
 from opledger.graph.executor.fusion import Chain, chains, is_attention
 from opledger.graph.executor.memory import lay_out
 from opledger.graph.operators import NUMPY, OPERATORS, Call, Machine, bind
 from opledger.graph.operators.machine import Tensor
-from opledger.graph.recording import Recorder, active_recorder
+from opledger.graph.recording import Recorder
 
 
 class Executor:
@@ -56,7 +57,7 @@ class Executor:
         if missing := [name for name in self._inputs if name not in values]:
             raise UsageError(f"The graph's input {missing[0]!r} was not given.")
         with self._lock, _numpy_settings():
-            recorder = self._recorder or active_recorder()
+            recorder = self._recorder or recording.active
             report = (
                 _Report(self.graph, recorder, self._enter(recorder, given)) if recorder else None
             )
