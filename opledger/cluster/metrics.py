@@ -8,11 +8,11 @@ outlast the run is a counter, which Ray's agent keeps.
 import threading
 import time
 from collections.abc import Callable, Mapping
-from typing import Protocol
 
 from ray.util.metrics import Counter, Gauge
 
 from opledger.audit import Verdict
+from opledger.node.notary import Progress
 from opledger.storage.policy import Policy
 
 _REFRESH = 1.0
@@ -42,19 +42,6 @@ COUNTERS = {
     "losses": ("part", "Notaries and coordinators that were lost."),
     "runs_ended": ("outcome", "Runs that ended as passed, failed or unclosed."),
 }
-
-
-class Progress(Protocol):
-    @property
-    def ops(self) -> int: ...
-    @property
-    def bytes(self) -> int: ...
-    @property
-    def unsent(self) -> int: ...
-    @property
-    def lag(self) -> float: ...
-    @property
-    def failed(self) -> bool: ...
 
 
 class Meter:
