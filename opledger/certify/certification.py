@@ -55,7 +55,7 @@ class Margins:
         return bounds
 
 
-class Verdict(NamedTuple):
+class Decision(NamedTuple):
     outcome: Outcome
     label: int
     predicted: int
@@ -69,7 +69,7 @@ def certify(
     examples: Examples,
     machine: Machine = NUMPY,
     progress: Progress = int,
-) -> list[Verdict]:
+) -> list[Decision]:
     scores = Evaluation(network, machine).scores
     batches = in_batches(scores, len(examples), lambda rows: scores(examples.points[rows])[0])
     predicted = np.concatenate([each[..., 0].argmax(1) for each in batches])
@@ -79,15 +79,15 @@ def certify(
     least = np.full(len(examples), np.nan)
     least[right] = Margins(program, network, machine=machine)(rest, progress)[0].min(1)
     return [
-        _verdict(*each)
+        _decision(*each)
         for each in zip(examples.labels.tolist(), predicted.tolist(), least.tolist(), strict=True)
     ]
 
 
-def _verdict(label: int, predicted: int, margin: float) -> Verdict:
+def _decision(label: int, predicted: int, margin: float) -> Decision:
     if label != predicted:
-        return Verdict(Outcome.MISCLASSIFIED, label, predicted, None)
+        return Decision(Outcome.MISCLASSIFIED, label, predicted, None)
     if not np.isfinite(margin):
-        return Verdict(Outcome.NOT_CERTIFIED, label, predicted, None)
+        return Decision(Outcome.NOT_CERTIFIED, label, predicted, None)
     outcome = Outcome.CERTIFIED if margin > 0 else Outcome.NOT_CERTIFIED
-    return Verdict(outcome, label, predicted, margin)
+    return Decision(outcome, label, predicted, margin)

@@ -5,14 +5,16 @@ import inspect
 import sys
 from importlib import import_module
 from pathlib import Path
+from pkgutil import iter_modules
 from types import ModuleType
 from typing import NamedTuple
 
+from opledger.certify import certifiers
 from opledger.certify.language import RULES, Certifier, SpecificationError, fields, located
 from opledger.errors import UsageError
 from opledger.graph.files import read_bytes
 
-METHODS = ("ibp", "deeppoly", "crown-ibp", "zonotope", "skippoly", "zid")
+METHODS = tuple(module.name.replace("_", "-") for module in iter_modules(certifiers.__path__))
 _MAX_SOURCE = 1 << 20
 
 
@@ -27,7 +29,7 @@ def built_in(method: str) -> Specification:
     """Its source is that of its own file, and then of those that it inherits from."""
     if method not in METHODS:
         raise UsageError(f"There is no method {method!r}. Choose from {', '.join(METHODS)}.")
-    (certifier,) = _defined(import_module(f"{__package__}.certifiers.{method.replace('-', '_')}"))
+    (certifier,) = _defined(import_module(f"{certifiers.__name__}.{method.replace('-', '_')}"))
     family = certifier.__mro__[: certifier.__mro__.index(Certifier)]
     source = b"".join(Path(inspect.getfile(each)).read_bytes() for each in family)
     return Specification(method, certifier, source, custom=False)

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from opledger.certify.forms import Activation, Layers, matrix
+from opledger.certify.layers import Activation, Layers, matrix
 from opledger.certify.network import Affine, Filters, Network
 from opledger.certify.runtime.windows import Window
 from opledger.errors import UsageError

@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 from rich import progress as bars
 
-from opledger.certify.certification import Progress, Verdict, certify
+from opledger.certify.certification import Decision, Progress, certify
 from opledger.certify.compiler import Program, compile_certifier
 from opledger.certify.examples import examples_for, parse_array
 from opledger.certify.sampling import SHARES, Counterexample, find_counterexample
@@ -78,7 +78,7 @@ def certify_model(chosen: Specification, request: Request, json: bool) -> int:
         if found:
             return _refuse(chosen, found, json)
     with _progress("Certifying", len(examples)) as progress:
-        verdicts = certify(program, network, examples, machine, progress)
+        decisions = certify(program, network, examples, machine, progress)
     result = Robustness(
         graph=loaded.graph,
         weights=loaded.weights,
@@ -89,11 +89,11 @@ def certify_model(chosen: Specification, request: Request, json: bool) -> int:
         custom=chosen.custom,
         radius=request.radius,
         clip=request.clip,
-        outcomes=tuple(verdict.outcome for verdict in verdicts),
+        outcomes=tuple(decision.outcome for decision in decisions),
     )
-    report = _report(result, verdicts) | ({"ir": str(program)} if request.show_ir else {})
+    report = _report(result, decisions) | ({"ir": str(program)} if request.show_ir else {})
     if not json:
-        _show(result, verdicts)
+        _show(result, decisions)
     try:
         if request.ledger is not None:
             report["run"] = _sign(result, request.ledger, json)
@@ -167,20 +167,20 @@ def _sign(result: Robustness, ledger: str, json: bool) -> str:
     return session.run
 
 
-def _report(result: Robustness, verdicts: list[Verdict]) -> dict[str, Any]:
+def _report(result: Robustness, decisions: list[Decision]) -> dict[str, Any]:
     return {
         "certified": [outcome is Outcome.CERTIFIED for outcome in result.outcomes],
         "counts": result.counts,
-        "predictions": [verdict.predicted for verdict in verdicts],
-        "margins": [verdict.margin for verdict in verdicts],
+        "predictions": [decision.predicted for decision in decisions],
+        "margins": [decision.margin for decision in decisions],
         **msgspec.structs.asdict(result),
     }
 
 
-def _show(result: Robustness, verdicts: list[Verdict]) -> None:
+def _show(result: Robustness, decisions: list[Decision]) -> None:
     rows = (
         (str(at), str(label), str(predicted), "" if margin is None else f"{margin:.4g}", outcome)
-        for at, (outcome, label, predicted, margin) in enumerate(verdicts)
+        for at, (outcome, label, predicted, margin) in enumerate(decisions)
     )
     headers = ("Input", "Label", "Predicted", "Least margin", "Result")
     table(headers, ((*row[:-1], row[-1].replace("-", " ")) for row in rows), right=range(4))

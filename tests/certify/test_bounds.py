@@ -42,8 +42,8 @@ def test_bounds_and_counts_equal_the_references(name):
         examples = examples_for(network, points[: len(lower)], labels[: len(lower)], radius, (0, 1))
         found = Margins(program(method), network, BOTH, rounding=False)(examples)
         assert abs(found - [lower, upper]).max() < TOLERANCES[tool], (tool, method)
-        verdicts = certify(program(method), network, examples)
-        assert [each.outcome for each in verdicts].count(Outcome.CERTIFIED) == count
+        decisions = certify(program(method), network, examples)
+        assert [each.outcome for each in decisions].count(Outcome.CERTIFIED) == count
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -11,7 +11,6 @@ from opledger.certify.certifiers.ibp import Intervals, least, most
 from opledger.certify.certifiers.zonotope import Zonotope
 from opledger.certify.compiler import compile_certifier
 from opledger.certify.compiler.ir import BATCH, ordered
-from opledger.certify.interpreter import interpret
 from opledger.certify.language import SpecificationError
 from opledger.certify.network import margin_matrices
 from opledger.certify.plan import Plan
@@ -20,6 +19,7 @@ from opledger.certify.specification import METHODS, built_in, from_file
 from opledger.certify.translate import network_of
 from opledger.errors import UsageError
 from tests.certify import networks
+from tests.certify.interpreter import interpret
 
 
 class StopsEarly(DeepPoly):

@@ -8,6 +8,7 @@ import pytest
 from blake3 import blake3
 
 from opledger.audit import History
+from opledger.certify.specification import METHODS
 from opledger.storage.robustness import robustness_of
 from opledger.storage.store import Store
 from tests.commands import opledger
@@ -111,7 +112,7 @@ def test_bad_arrays_are_refused(name, array, problem):
         (("--eps", "-1"), "The radius must be"),
         (("--eps", "nan"), "The radius must be"),
         (("--clip", "1", "0"), "from low to high"),
-        (("--method", "magic"), "Choose from ibp, deeppoly"),
+        (("--method", "magic"), "Choose from crown-ibp, deeppoly, ibp"),
         (("--method", "ibp", "--spec", "mine.py"), "not both"),
         (("--spec", "absent.py"), "absent.py cannot be read"),
         (("--inputs", "m.onnx"), "m.onnx is not an array"),
@@ -122,6 +123,11 @@ def test_bad_options_are_refused(options, problem):
     result = certify(*options)
     assert (result.status, result.out) == (2, "")
     assert problem in result.err
+
+
+def test_the_help_names_every_method():
+    words = re.findall(r"[\w-]+", opledger("certify", "--help").out)
+    assert set(METHODS) <= set(words)
 
 
 def test_the_stages_are_shown_without_a_model():
