@@ -1,14 +1,16 @@
 """A policy's ruling on a graph or a declaration, before anything has run."""
 
-from functools import partial
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from opledger.audit.limits import limit_unchecked
-from opledger.audit.policy import check_graph, excess, violation
-from opledger.findings import Finding
+from opledger.audit.policy import OFFENCES, excess, forbidden, violation
+from opledger.findings import Finding, Gap
+from opledger.graph import Category, count
 from opledger.graph.dag import Graph
 from opledger.graph.declaration import Declaration
-from opledger.graph.profile import profile
+from opledger.graph.form import is_floating
+from opledger.graph.profile import Profile
 from opledger.storage.policy import Policy
 
 
@@ -19,18 +21,25 @@ class Ruling(NamedTuple):
     unchecked: list[str]
 
 
-def rule_on(policy: Policy, planned: Graph | Declaration) -> Ruling:
-    """For one pass on one device: the costliest kind of step, with every budget spent."""
+def rule_on(policy: Policy, planned: Graph | Declaration, profiles: Sequence[Profile]) -> Ruling:
+    """For one pass on one device: the costliest kind of step, with every budget spent.
+
+    `profiles` has one for each kind of step.
+    """
     if isinstance(planned, Graph):
         graphs, budgets = [planned], 0
     else:
         graphs, budgets = [step.graph for step in planned.steps], planned.budgets
-    profiles = [profile(graph) for graph in graphs]
-    each_graph = map(partial(check_graph, policy), graphs, profiles)
-    findings = list(dict.fromkeys(finding for found in each_graph for finding in found))
+    findings = list(
+        dict.fromkeys(
+            violation(policy, finding)
+            for graph, costs in zip(graphs, profiles, strict=True)
+            for finding in _offences(policy, graph, costs)
+        )
+    )
 
     most = max(each.flops for each in profiles)
-    limits = {"run": policy.max_run_flops, "checkpoint": policy.max_checkpoint_flops}
+    limits = _limits(policy)
     for what, limit in limits.items():
         if not excess(most, limit) and (over := excess(most + budgets, limit)):
             message = f"One step and the declaration's budgets take {over} for a {what}"
@@ -55,3 +64,31 @@ def rule_on(policy: Policy, planned: Graph | Declaration) -> Ruling:
     if policy.allowed_kernels is not None:
         unchecked.append("allowed_kernels, as nothing is compiled before a run.")
     return Ruling(findings, unchecked)
+
+
+def _limits(policy: Policy) -> dict[str, int | None]:
+    return {"run": policy.max_run_flops, "checkpoint": policy.max_checkpoint_flops}
+
+
+def _offences(policy: Policy, graph: Graph, costs: Profile) -> Iterator[Finding]:
+    """What one run of a graph on one device would violate."""
+    dtypes = {
+        form.dtype
+        for form in (node.form for node in graph.nodes)
+        if is_floating(form.dtype) or count(form).category is Category.TENSOR_MATH
+    }
+    for kind, name in (
+        *(("op", op) for op in sorted(costs.ops) if not policy.allows_op(op)),
+        *(("dtype", dtype) for dtype in sorted(dtypes - {""}) if not policy.allows_dtype(dtype)),
+        *[("phase", "backward")] * (policy.inference_only and costs.trains is True),
+    ):
+        code, problem = OFFENCES[kind]
+        yield Finding(code, problem.format(name))
+    if policy.inference_only and costs.trains is None:
+        unknown = "Only inference is allowed, and this format does not say whether the graph trains"
+        yield Finding("policy-training", unknown)
+    for what, limit in _limits(policy).items():
+        if over := excess(costs.flops, limit):
+            yield Finding(f"policy-{what}-flops", f"The graph takes {over} for a {what}")
+    if policy.forbids_gap("opaque-op"):
+        yield from (forbidden(Gap("opaque-op", *each)) for each in costs.opaque.items())

@@ -61,8 +61,10 @@ class Charter:
             )
         if self.declaration:
             from opledger.audit.approval import rule_on
+            from opledger.graph.profile import step_profiles
 
-            if findings := rule_on(self.policy, self.declaration).findings:
+            profiles = step_profiles(self.declaration)
+            if findings := rule_on(self.policy, self.declaration, profiles).findings:
                 raise UsageError(f"The policy refuses the declaration. {findings[0].message}")
 
 

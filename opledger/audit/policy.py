@@ -1,23 +1,15 @@
-"""Holding a run, or a static graph, to a policy."""
+"""Holding a run to a policy."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from opledger.audit.verdict import Conclusion
 from opledger.findings import Finding, Gap
-from opledger.graph import Category, count
-from opledger.graph.form import is_floating
-from opledger.graph.rule import tensors
 from opledger.storage.policy import Policy
 from opledger.storage.rows import Load
 from opledger.storage.streams import name_ranks
 from opledger.summaries import Checkpoint, Device, Devices
 
-if TYPE_CHECKING:
-    from opledger.graph.dag import Graph
-    from opledger.graph.profile import Profile
-
-_OFFENCES = {
+OFFENCES = {
     "op": ("policy-op", "The op {} is not allowed"),
     "dtype": ("policy-dtype", "The dtype {} is not allowed"),
     "phase": ("policy-training", "Only inference is allowed, and there are {} ops"),
@@ -75,7 +67,7 @@ class Enforcer:
         policy = self._policy
         if policy.inference_only or (policy.allowed_ops, policy.allowed_dtypes) != (None, None):
             for (kind, name), ranks in sorted(self._devices.ask(Device.offences, policy).items()):
-                code, problem = _OFFENCES[kind]
+                code, problem = OFFENCES[kind]
                 message = f"{problem.format(name)}, on {name_ranks(ranks)}"
                 yield name * (kind != "phase"), Finding(code, message, tuple(ranks))
 
@@ -116,34 +108,6 @@ class Enforcer:
         for gap in gaps:
             if self._policy.forbids_gap(gap.code):
                 yield f"{gap.code} {gap.subject}", forbidden(gap)
-
-
-def check_graph(policy: Policy, graph: "Graph", costs: "Profile") -> list[Finding]:
-    """What one run of a graph on one device would violate."""
-    dtypes: set[str] = set()
-    for node in graph.nodes:
-        specs = [*tensors(tuple(node.args.values())), *node.results]
-        is_math = count(node.form).category is Category.TENSOR_MATH
-        dtypes |= {spec.dtype for spec in specs if is_floating(spec.dtype)}
-        dtypes |= {max(specs, key=lambda spec: spec.elements).dtype} if is_math and specs else set()
-    offences = [
-        *(("op", op) for op in sorted(costs.ops) if not policy.allows_op(op)),
-        *(("dtype", dtype) for dtype in sorted(dtypes) if not policy.allows_dtype(dtype)),
-        *[("phase", "backward")] * (policy.inference_only and costs.trains is True),
-    ]
-    found = [
-        Finding(_OFFENCES[kind][0], _OFFENCES[kind][1].format(name)) for kind, name in offences
-    ]
-    if policy.inference_only and costs.trains is None:
-        unknown = "Only inference is allowed, and this format does not say whether the graph trains"
-        found.append(Finding("policy-training", unknown))
-    limits = {"run": policy.max_run_flops, "checkpoint": policy.max_checkpoint_flops}
-    for what, limit in limits.items():
-        if over := excess(costs.flops, limit):
-            found.append(Finding(f"policy-{what}-flops", f"The graph takes {over} for a {what}"))
-    if policy.forbids_gap("opaque-op"):
-        found += [forbidden(Gap("opaque-op", *each)) for each in costs.opaque.items()]
-    return [violation(policy, finding) for finding in found]
 
 
 def too_large(policy: Policy, saved: Checkpoint) -> Finding | None:

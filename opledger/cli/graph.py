@@ -12,7 +12,7 @@ from opledger.findings import Gap
 from opledger.graph.dag import Graph
 from opledger.graph.declaration import Declaration
 from opledger.graph.files import load, save
-from opledger.graph.profile import Profile, profile
+from opledger.graph.profile import Profile, step_profiles
 from opledger.storage.policy import read_policy, whole_number
 from opledger.words import flops, plural
 
@@ -29,12 +29,12 @@ def show_graph(
     found = load(file, _pairs(sizes, "--size"))
     if output is not None:
         save(found, output)
-    ruling = None
+    profiles, ruling = step_profiles(found), None
     if rules:
         from opledger.audit.approval import rule_on
 
-        ruling = rule_on(rules, found)
-    _show(found, json, ruling)
+        ruling = rule_on(rules, found, profiles)
+    _show(found, profiles, json, ruling)
     return int(bool(ruling and ruling.findings))
 
 
@@ -70,7 +70,7 @@ def declare_run(
     except DamageError as error:
         raise damaged from error
     save(declaration, output)
-    _show(declaration, json)
+    _show(declaration, step_profiles(declaration), json)
     if not json:
         say(out, "Saved", "green", f"{output}, from run {name}.")
     return 0
@@ -88,10 +88,12 @@ def _pairs(options: Sequence[str], option: str) -> dict[str, int]:
     return pairs
 
 
-def _show(found: Graph | Declaration, json: bool, ruling: "Ruling | None" = None) -> None:
+def _show(
+    found: Graph | Declaration, profiles: list[Profile], json: bool, ruling: "Ruling | None" = None
+) -> None:
     """`ruling` is a policy's, if one was applied."""
-    usual = profile(found if isinstance(found, Graph) else found.graph)
-    terms = {} if isinstance(found, Graph) else _terms(found)
+    usual = profiles[0]
+    terms = {} if isinstance(found, Graph) else _terms(found, profiles)
     if json:
         ruled = {} if ruling is None else {"ok": not ruling.findings, **ruling._asdict()}
         print_json(msgspec.structs.asdict(usual) | terms | ruled)
@@ -123,12 +125,11 @@ def _show_ruling(ruling: "Ruling") -> None:
         say(out, "Approved", "bold green", "by the policy, for one pass on one device.")
 
 
-def _terms(declaration: Declaration) -> dict[str, Any]:
-    profiles = [(step.first, profile(step.graph)) for step in declaration.steps]
+def _terms(declaration: Declaration, profiles: list[Profile]) -> dict[str, Any]:
     return {
         "steps": [
-            {"fingerprint": p.fingerprint, "nodes": p.nodes, "flops": p.flops, "first": first}
-            for first, p in profiles
+            {"fingerprint": p.fingerprint, "nodes": p.nodes, "flops": p.flops, "first": step.first}
+            for step, p in zip(declaration.steps, profiles, strict=True)
         ],
         "regions": {region.module: int(region.flops) for region in declaration.regions},
         "outside": int(declaration.outside),

@@ -56,6 +56,12 @@ class Form:
     args: Mapping[str, Argument]
     results: tuple[TensorSpec, ...]
 
+    @property
+    def dtype(self) -> str:
+        """That of the largest tensor that the op was given, or else of its largest result."""
+        tensors = [arg for arg in self.args.values() if isinstance(arg, TensorSpec)] or self.results
+        return max(tensors, key=lambda spec: spec.elements).dtype if tensors else ""
+
 
 @dataclass(frozen=True, slots=True)
 class Count:

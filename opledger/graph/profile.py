@@ -5,6 +5,7 @@ from collections import Counter
 from msgspec import Struct
 
 from opledger.graph.dag import Graph
+from opledger.graph.declaration import Declaration
 from opledger.graph.form import Category
 from opledger.graph.rule import tensors
 from opledger.graph.table import count
@@ -59,6 +60,13 @@ def profile(graph: Graph) -> Profile:
         dtypes=tuple(sorted(dtypes)),
         trains=trains(graph),
     )
+
+
+def step_profiles(planned: Graph | Declaration) -> list[Profile]:
+    """One for each kind of step, the usual one first. A plain graph is one step."""
+    if isinstance(planned, Graph):
+        return [profile(planned)]
+    return [profile(step.graph) for step in planned.steps]
 
 
 def trains(graph: Graph) -> bool | None:

@@ -131,7 +131,7 @@ def site_of(
         op=text(form.op),
         category=counted.category,
         flops=int(counted.flops),
-        dtype=_main_dtype(form),
+        dtype=form.dtype,
         args=_json(form.args),
         results=_json(form.results),
         writes=min(writes, BLOCKS_PER_OP - 1),
@@ -142,9 +142,3 @@ def site_of(
 
 def _json(value: Any) -> str:
     return json.dumps(value, default=str, separators=(",", ":"))
-
-
-def _main_dtype(form: Form) -> str:
-    """That of the largest tensor that the op was given, or else of its largest result."""
-    tensors = [arg for arg in form.args.values() if isinstance(arg, TensorSpec)] or form.results
-    return max(tensors, key=lambda spec: spec.elements).dtype if tensors else ""

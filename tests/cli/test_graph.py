@@ -77,6 +77,25 @@ def test_a_policy_holds_a_step_and_every_budget_to_its_limit(cli, what):
         assert (status, found["unchecked"]) == (len(codes), [])
 
 
+@pytest.mark.parametrize(
+    ("given", "made", "allowed", "refused"),
+    [
+        ("int8", "int32", "int32", ["int8"]),
+        ("int8", "int32", "int8", []),
+        ("bfloat16", "float32", "bfloat16", []),
+        ("bfloat16", "float32", "float32", ["bfloat16"]),
+    ],
+)
+def test_a_graph_is_held_to_each_ops_largest_input_as_a_run_is(cli, given, made, allowed, refused):
+    b = Builder()
+    operands = {"self": b.input("a", (8, 2), given), "mat2": b.input("b", (2, 8), given)}
+    save(b.graph(*b.node("aten.mm", operands, [TensorSpec(made, (8, 8))], "n")), "a.graph")
+    Path("p.toml").write_text(f'allowed_dtypes = ["{allowed}"]')
+    found = json.loads(cli("graph", "a.graph", "--policy", "p.toml", "--json")[1])
+    messages = [finding["message"] for finding in found["findings"]]
+    assert messages == [f"The dtype {dtype} is not allowed." for dtype in refused]
+
+
 def test_an_approval_says_what_it_could_not_check(cli):
     b = Builder()
     graph = b.graph(*b.node("lib.secret", {}, [TensorSpec("float32", (1,))], "n"))
