@@ -1,5 +1,6 @@
 """Logging communication. A call is logged before it is made, since it may never return."""
 
+import re
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, Protocol
@@ -34,6 +35,8 @@ class Group(NamedTuple):
     """The members' global ranks, in the group's own order."""
     own: int
     last: int
+    untagged: tuple[str, ...] = ()
+    """Types of device on which NCCL serves it, pairing messages in order whatever their tags."""
 
     def is_inside(self, journal: Journal) -> bool:
         """Whether the members are devices of this run, with the numbers that the run gave them."""
@@ -50,6 +53,8 @@ class Logged(NamedTuple):
     named: dict[str, Any]
     inputs: list[Tensor]
     outputs: list[Tensor]
+    read: list[int]
+    """What its inputs held, before its outputs were written."""
     blocks: range
 
 
@@ -78,8 +83,9 @@ def group_of(handle: Any) -> Group:
     if group not in _groups:
         try:
             ranks, name = dist.get_process_group_ranks(group), str(group.group_name)
+            untagged = tuple(re.findall(r"(\w+):nccl", dist.get_backend_config(group)))
             _groups[group] = Group(
-                name, group_stream(name, ranks), ranks, ranks[group.rank()], max(ranks)
+                name, group_stream(name, ranks), ranks, ranks[group.rank()], max(ranks), untagged
             )
         except (KeyError, ValueError, RuntimeError):
             # A group made by hand, whose members torch.distributed does not know.
@@ -177,13 +183,14 @@ class Collectives:
             form = Form(op, {"input": tuple(map(spec_of, inputs))}, tuple(map(spec_of, outputs)))
             site = journal.define(key, form, returned or len(outputs), call, _COUNT)
         scope = self._target.scopes.current(any(t.requires_grad for t in inputs))
-        first = journal.write(site, scope, memory.read(inputs) + memory.kept(outputs)) + 1
+        read = memory.read(inputs)
+        first = journal.write(site, scope, read + memory.kept(outputs)) + 1
         for block, tensor in enumerate(outputs, first):
             memory.write(tensor, block)
             if entry.kind == "reduce_scatter":
                 self._expect_delivery(block)
         blocks = range(first, first + returned)
-        return Logged(op, first // BLOCKS_PER_OP, call, group, named, inputs, outputs, blocks)
+        return Logged(op, first // BLOCKS_PER_OP, call, group, named, inputs, outputs, read, blocks)
 
     def _describe(
         self,
@@ -208,7 +215,8 @@ class Collectives:
 
         if kind in ("send", "receive") and peer is not None:
             source, destination = (me, peer) if kind == "send" else (peer, me)
-            stream = pair_stream(group.name, source, destination, named["tag"])
+            tag = 0 if sized and sized[0].device.type in group.untagged else named["tag"]
+            stream = pair_stream(group.name, source, destination, tag)
             return Call(
                 stream, "message", dtype, elements, gives=kind == "send", takes=kind != "send"
             )

@@ -23,7 +23,7 @@ def run(rank, rings, folder, name, arguments):
     torch.manual_seed(rank)
     recording = Recording(Ring(os.open(rings[rank], os.O_RDWR)), rank, len(rings))
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=len(rings))
-    getattr(scenarios, name)(*arguments)
+    _kept = getattr(scenarios, name)(*arguments)
     dist.barrier()
     recording.close()
 

@@ -17,6 +17,8 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel as Parallel
 
+from opledger.recorder.pytorch.state import messages
+from opledger.recorder.pytorch.unseen import unseen
 from tests.recorder import workloads
 from tests.recorder.state import planted
 from tests.recorder.workloads import WIDTH, batch, mlp, train
@@ -44,6 +46,66 @@ def tied_weights_and_bucket_views():
         parallel(batch()).sum().backward()
         torch._foreach_mul_([model[0].weight.grad], 0.5)
         optimizer.step()
+
+
+def _late_group():
+    """A group whose calls move nothing. As under NCCL, the data comes after they have returned."""
+    import torch.testing._internal.distributed.fake_pg
+
+    del torch._C._distributed_c10d.FakeWork.wait  # NCCL's works have only that of `Work`.
+    return dist.new_group(backend="fake")
+
+
+def _pass_on(sent, got):
+    rank, size = dist.get_rank(), dist.get_world_size()
+    with unseen():
+        for work in (dist.irecv(got, (rank - 1) % size), dist.isend(sent, (rank + 1) % size)):
+            work.wait()
+
+
+def coalesced_messages():
+    rank, size, group = dist.get_rank(), dist.get_world_size(), _late_group()
+    pairs = [(batch(), batch()) for _ in range(2)]
+    with dist._coalescing_manager(group, torch.device("cpu"), async_ops=True) as calls:
+        for sent, got in pairs:
+            dist.irecv(got, (rank - 1) % size, group)
+            dist.isend(sent, (rank + 1) % size, group)
+    for pair in pairs:
+        _pass_on(*pair)
+    calls.wait()
+
+
+def messages_whose_tags_nccl_ignores():
+    rank, size, group = dist.get_rank(), dist.get_world_size(), _late_group()
+    dist.distributed_c10d._world.pg_backend_config[group] = "cpu:nccl"
+    for _ in range(2):
+        dist.send(sent := batch(), (rank + 1) % size, group, tag=rank)
+        work = dist.irecv(got := batch(), (rank - 1) % size, group, tag=rank)
+        _pass_on(sent, got)
+        work.wait()
+
+
+def calls_chained_in_place_on_a_device():
+    messages.on_host = lambda storage: False
+    group, whole = _late_group(), torch.randn(dist.get_world_size() * WIDTH)
+    own = whole.view(-1, WIDTH)[dist.get_rank()]
+    dist.reduce_scatter_tensor(own, whole, group=group, async_op=True)
+    work = dist.all_gather_into_tensor(whole, own, group=group, async_op=True)
+    with unseen():
+        dist.all_reduce(whole)
+    work.wait()
+
+
+def results_that_a_device_has_ready_early():
+    """One is read after a further call has found it done, and one never is."""
+    messages.on_host = lambda storage: False
+    results = [batch(), batch()]
+    works = [dist.all_reduce(result, async_op=True) for result in results]
+    while not all(work.is_completed() for work in works):
+        os.sched_yield()
+    dist.barrier()
+    results[0].mul_(dist.get_rank())
+    return results
 
 
 def foreach_on_an_unwaited_result():

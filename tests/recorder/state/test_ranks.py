@@ -56,6 +56,21 @@ def test_honest_training_raises_no_alarm(ranks, scenario):
     assert ran.figures["replica_comparisons"] >= 3
 
 
+@pytest.mark.parametrize(
+    ("scenario", "compared"),
+    [
+        ("coalesced_messages", 3 * 2),
+        ("messages_whose_tags_nccl_ignores", 3 * 2),
+        ("calls_chained_in_place_on_a_device", 0),
+        ("results_that_a_device_has_ready_early", 2),
+    ],
+)
+def test_calls_that_behave_as_nccls_do_raise_no_alarm(ranks, scenario, compared):
+    ran = ranks(scenario)
+    assert ran.findings == set(), ran.messages
+    assert ran.figures["calls_compared"] == compared
+
+
 @slow
 def test_communication_hooks_raise_no_alarm_and_their_calls_are_compared(ranks):
     ran = ranks("workload", "ddp_hooks")

@@ -60,6 +60,7 @@ def hook(mode: RecordingMode, files: Files, settings: Settings, patches: Patches
     mode.handlers.collectives.observer = messages
     mode.handlers[torch.ops._c10d_functional.wait_tensor.default] = messages.wait_tensor
     files.readbacks.witness = _Witness(memory.mark, snapshots, outbox)
+    messages.hook(patches)
     snapshots.hook(patches)
     traffic.hook(patches)
     patches.callback(close)

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, UntypedStorage
 
-from opledger.recorder.patches import require
+from opledger.recorder.patches import Patches, require
 from opledger.recorder.pieces import Pieces
 from opledger.recorder.pytorch.collectives import Logged
 from opledger.recorder.pytorch.mode import Mode
@@ -41,6 +41,8 @@ _FOLLOWED = 256
 """Calls in flight that are kept track of."""
 _graph_task = require(torch._C, "_current_graph_task_id")
 _GOLDEN, _WORD = 0x9E3779B97F4A7C15, 1 << 64
+_QUEUED, _DONE = object(), object()
+"""In place of a work: before a batch of calls has been issued, and once the work is let go."""
 
 
 def is_sampled(number: int, offset: int) -> bool:
@@ -64,7 +66,9 @@ class _Flight:
     def is_done(self) -> bool:
         """Gloo completes a future before its work, and NCCL long before the data is there."""
         work = self.work  # Another thread may let go of it.
-        if work is None or work.is_completed():
+        if work is _QUEUED:
+            return False
+        if work is None or work is _DONE or work.is_completed():
             return True
         with suppress(RuntimeError):
             return not self.is_remote and work.get_future().done()
@@ -92,6 +96,7 @@ class _Awaited(Pieces):
 
 class _Thread(threading.local):
     is_calling = False
+    batch: list[_Flight] | None = None
 
 
 class Messages:
@@ -112,6 +117,10 @@ class Messages:
         """On each stream, with the tags of messages taken together."""
         self.in_backward: Counter[str] = Counter()
         """Those that may have averaged gradients, unlike one that sums a loss for the log."""
+
+    def hook(self, patches: Patches) -> None:
+        patches.wrap(dist.ProcessGroup, "_start_coalescing", self._start_batch)
+        patches.wrap(dist.ProcessGroup, "_end_coalescing", self._end_batch)
 
     @contextmanager
     def logging(self) -> Iterator[None]:
@@ -146,16 +155,41 @@ class Messages:
         return result
 
     def let_go(self) -> None:
-        """A work holds its call's tensors, so none is kept once it is done."""
-        for flight in list(self._flights):
-            if flight.work is not None and not is_capturing() and flight.is_done:
+        """A work holds its call's tensors, so none is kept once it is done.
+
+        A device's output is left for its first reader: the stream that goes on to change it need
+        not wait for the one that is current now.
+        """
+        for flight in self._done():
+            if flight.is_remote and flight.receive:
+                flight.work = _DONE
+            else:
                 self._land(flight)
 
     def close(self) -> None:
         with suppress(RuntimeError):
-            self.let_go()
+            for flight in self._done():
+                self._land(flight)
         for flight in list(self._flights):
             self._land(flight, is_valid=False)
+
+    def _done(self) -> list[_Flight]:
+        flights = list(self._flights) if self._flights and not is_capturing() else []
+        return [flight for flight in flights if flight.work is not None and flight.is_done]
+
+    def _start_batch(self, start: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        start(*args, **kwargs)
+        self._thread.batch = []
+
+    def _end_batch(self, end: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """NCCL issues a batch's calls only now. Their own works, if they had any, say nothing."""
+        flights, self._thread.batch = self._thread.batch or [], None
+        work = end(*args, **kwargs)
+        for flight in flights:
+            flight.work = work
+            if work is None:
+                self._land(flight)
+        return work
 
     def _take(self, logged: Logged, call: Call) -> Callable[[list[Span]], None] | None:
         """Fingerprint a call's inputs. Gives what takes its outputs, once they are valid."""
@@ -169,7 +203,8 @@ class Messages:
         except ValueError:
             return None  # The call itself will refuse these arguments.
         # A device may chain calls without waiting, and then this input is not there yet.
-        if sent and any(not on_host(s) and self._stamps.is_in_flight(s) for s, _, _ in inputs):
+        remote = (storage for storage, _, _ in inputs if not on_host(storage))
+        if sent and any(self._stamps.is_in_flight(storage, logged.read) for storage in remote):
             return None
         given, outbox = Taken(sent), self._outbox
 
@@ -214,6 +249,9 @@ class Messages:
             return
         boxed = result[-1] if isinstance(result, tuple) else result
         flight.work = dist.Work.unbox(boxed) if isinstance(boxed, torch.ScriptObject) else boxed
+        if self._thread.batch is not None:
+            flight.work = _QUEUED
+            self._thread.batch.append(flight)
         if flight.work is None:  # It ran in line, on this stream.
             self._land(flight)
         elif flight.receive:

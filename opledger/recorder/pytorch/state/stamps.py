@@ -75,8 +75,9 @@ class Stamps:
         trainers = list(self._trainers) or [threading.main_thread()]
         return all(each is here or not each.is_alive() for each in trainers) and not is_capturing()
 
-    def is_in_flight(self, storage: UntypedStorage) -> bool:
-        return getattr(storage, self.called, -1) in blocks_of(storage, self._mark)
+    def is_in_flight(self, storage: UntypedStorage, replaced: Iterable[int]) -> bool:
+        """`replaced` are blocks that it may have held until a further call was logged."""
+        return getattr(storage, self.called, -1) in (*blocks_of(storage, self._mark), *replaced)
 
     def look(self, storages: Iterable[UntypedStorage | None]) -> Look:
         """Compare watched buffers with their last fingerprints, and give them new ones."""
