@@ -1,13 +1,17 @@
 """The CUDA paths. Those not marked `gpu` drive the same code on the CPU, with stand-ins."""
 
+import inspect
+import runpy
 import sys
 import types
+from random import Random
 
 import pytest
 import torch
 from torch import nn
 
 from opledger.recorder.pytorch import cuda, higher_order
+from opledger.recorder.pytorch.spot import products, sampler
 from tests.commands import opledger, script, spawn
 
 MM = 2 * 16 * 16 * 16
@@ -22,7 +26,7 @@ def product(device="cpu"):
     return torch.randn(16, 16, device=device) @ torch.randn(16, 16, device=device)
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=GPU)])
+@pytest.fixture(params=["cpu", "any accelerator", pytest.param("cuda", marks=GPU)])
 def graphs(request, monkeypatch):
     """A device, and a way to capture a function there."""
     if request.param == "cuda":
@@ -43,7 +47,8 @@ def graphs(request, monkeypatch):
         graph.capture_end()
         return graph, result
 
-    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
+    owner = (torch.cuda, "CUDAGraph") if request.param == "cpu" else (torch.accelerator, "Graph")
+    monkeypatch.setattr(*owner, Graph)
     monkeypatch.setattr(cuda, "_is_captured", lambda tensors: True)
     return "cpu", pretend
 
@@ -87,9 +92,26 @@ def test_a_graph_that_was_captured_before_recording_is_a_gap(recorded, graphs):
     assert [code for code, _ in run.gaps] == ["unrecorded"]
 
 
+def test_a_sample_leaves_a_gpu_as_contiguous_copies():
+    weight, bias = torch.randn(16, 16), torch.tensor(2.0)
+    named = {"self": bias, "mat1": torch.randn(16, 16), "mat2": weight.t()}
+    cut = sampler._fetched(products.PLANS["aten.addmm"].cut(named, product(), Random(0)))
+    bias.zero_()
+    assert all(tensor.is_contiguous() for tensor in (*cut.operands[:3], cut.result))
+    assert cut.operands[2].unique().tolist() == [2]
+
+
+def test_data_that_leaves_through_the_cuda_array_interface_is_a_gap(recorded, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "__cuda_array_interface__", property(lambda _: {"v": 3}))
+    with recorded() as run:
+        assert product().__cuda_array_interface__ == {"v": 3}
+    assert run.gaps == {("to-host", "Tensor.__cuda_array_interface__")}
+
+
 def test_a_triton_launch_is_an_opaque_op_that_writes_what_the_kernel_stores(recorded, monkeypatch):
     class JITFunction:
-        __name__, arg_names = "double", ("source", "target", "size")
+        __name__, arg_names, params = "double", ("source", "target", "size"), ()
+        signature = inspect.signature(lambda source, target, size: None)
 
         def run(self, *args, grid, warmup, **kwargs):
             return "launched"
@@ -110,6 +132,72 @@ def test_a_triton_launch_is_an_opaque_op_that_writes_what_the_kernel_stores(reco
     assert [len(row["outputs"]) for row in run.rows("category = 'opaque'")] == [1]
 
 
+@pytest.fixture
+def triton(monkeypatch):
+    """The real front end, which PyTorch's analysis uses, with launches that do nothing."""
+    triton = pytest.importorskip("triton")
+
+    class Driver:
+        def get_current_target(self):
+            return triton.backends.compiler.GPUTarget("cuda", 90, 32)
+
+    monkeypatch.setattr(triton.runtime.driver, "_active", Driver())
+    monkeypatch.setattr(triton.JITFunction, "run", lambda *args, **kwargs: "launched")
+    monkeypatch.setattr("torch.utils._triton.has_triton_tensor_descriptor_host_tma", lambda: True)
+    return triton
+
+
+KERNELS = """
+    import triton, triton.language as tl
+
+    @triton.jit
+    def copy(source, target, kernel=0, BACK: tl.constexpr = 0):
+        at = tl.arange(0, 256)
+        if BACK == 0:
+            tl.store(target + at, tl.load(source + at))
+        else:
+            tl.store(source + at, tl.load(target + at))
+
+    @triton.jit
+    def tile(source, target):
+        target.store([0, 0], source.load([0, 0]))
+
+    @triton.jit
+    def pair(both):
+        tl.store(both[1], tl.load(both[0]))
+"""
+
+
+def tiled(tensor):
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    return TensorDescriptor.from_tensor(tensor, [16, 16])
+
+
+@pytest.mark.parametrize(
+    ("name", "launch", "written"),
+    [
+        ("copy", lambda run, a, b, _: run(a, target=b, kernel=2, num_warps=4), 1),
+        ("copy", lambda run, a, b, _: (run(a * 1, a * 2, 2, 0), run(b, a, 2, 1)), 1),
+        ("copy", lambda run, a, b, triton: run(a, triton.reinterpret(b, triton.language.int32)), 1),
+        ("tile", lambda run, a, b, _: run(tiled(a), tiled(b)), 1),
+        ("pair", lambda run, a, b, _: run((a, b)), 2),
+    ],
+    ids=["defaults", "constexpr", "reinterpreted", "descriptors", "tuple"],
+)
+def test_what_a_triton_kernel_stores_is_found_however_it_is_launched(
+    recorded, folder, triton, name, launch, written
+):
+    kernel = runpy.run_path(script(folder, KERNELS))[name]
+    with recorded() as run:
+        source, target = product(), torch.empty(16, 16)
+        launch(kernel[(1,)], source, target, triton)
+        assert kernel.run(grid=(1,), warmup=True) == "launched"
+        torch.save(target, "x.pt")
+    assert (run.lineages, run.gaps) == ([MM], {("opaque-op", f"triton.{name}")})
+    assert {len(row["outputs"]) for row in run.rows("category = 'opaque'")} == {written}
+
+
 TRITON = """
     import torch, triton, triton.language as tl
 
@@ -126,8 +214,6 @@ TRITON = """
 
 @on_gpu
 def test_a_real_triton_kernel_keeps_its_dataflow(recorded, folder):
-    import runpy
-
     with recorded() as run:
         runpy.run_path(script(folder, TRITON))
     assert (run.lineages, run.gaps) == ([MM], {("opaque-op", "triton.double")})

@@ -22,22 +22,41 @@ from opledger.recorder.tape import Buffer, Tape
 
 def hook(mode: RecordingMode, patches: Patches) -> None:
     graphs = _Graphs(mode)
-    for name in ("capture_begin", "capture_end", "replay"):
-        patches.wrap(torch.cuda.CUDAGraph, name, getattr(graphs, name))
+    for kind in (torch.cuda.CUDAGraph, torch.accelerator.Graph):
+        for name in ("capture_begin", "capture_end", "replay"):
+            patches.wrap(kind, name, getattr(graphs, name))
 
-    def launch(run: Callable[..., Any], kernel: Any, *args: Any, **kwargs: Any) -> Any:
+    def launch(run: Callable[..., Any], kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = run(kernel, *args, **kwargs)
         # Inside an op or a compiled region the mode is off, and that has a row of its own.
         if mode.is_on and not kwargs.get("warmup"):
-            named = dict(zip(kernel.arg_names, args, strict=False))
-            named |= {name: kwargs[name] for name in kernel.arg_names if name in kwargs}
-            mode.without(log_kernel, mode.diverted(named) or mode.target, kernel, named)
+            named, descriptors = _arguments(kernel, args, kwargs)
+            target = mode.diverted(named) or mode.target
+            mode.without(log_kernel, target, kernel, named, descriptors)
         return result
 
     def hook_triton(jit: ModuleType) -> None:
         patches.wrap(require(jit, "JITFunction"), "run", launch)
 
     patches.on_import("triton.runtime.jit", hook_triton)
+
+
+def _arguments(
+    kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A launch as `torch.compile` would put it: all arguments by name, with tensors in place of
+    what wraps them, and the block shapes of those that were descriptors."""
+    from torch._higher_order_ops.triton_kernel_wrap import create_tma_stable_metadata
+
+    bound = kernel.signature.bind(*args, **{n: kwargs[n] for n in kernel.arg_names if n in kwargs})
+    bound.apply_defaults()
+    named, descriptors = dict(bound.arguments), {}
+    for name, value in bound.arguments.items():
+        if isinstance(getattr(value, "base", None), torch.Tensor):
+            named[name] = value.base
+            if hasattr(value, "block_shape"):
+                descriptors[name] = create_tma_stable_metadata(value.block_shape)
+    return named, descriptors
 
 
 def _is_captured(tensors: list[torch.Tensor]) -> bool:

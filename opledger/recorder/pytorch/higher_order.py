@@ -58,7 +58,8 @@ def higher_order(func: HigherOrderOperator, target: Target, within: Callable[...
             kernel = sys.modules[type(func).__module__].kernel_side_table.get_kernel(
                 named["kernel_idx"]
             )
-            log_kernel(target, kernel, named["kwargs"], named["constant_args_idx"])
+            descriptors, constants = named["tma_descriptor_metadata"], named["constant_args_idx"]
+            log_kernel(target, kernel, named["kwargs"], descriptors, constants)
         else:
             log_whole(target, f"higher_order.{name}", named, tensors_in(result))
         return result
@@ -80,25 +81,41 @@ _written: dict[Any, list[str]] = {}
 
 
 def log_kernel(
-    target: Target, kernel: Any, named: dict[str, Any], constants: int | None = None
+    target: Target,
+    kernel: Any,
+    named: dict[str, Any],
+    descriptors: dict[str, Any],
+    constants: int | None = None,
 ) -> None:
     """A Triton kernel. It has no formula unless one is registered for `triton.NAME`."""
-    switches = ((name, v if isinstance(v, bool | None) else type(v)) for name, v in named.items())
-    key = (id(kernel), constants, *switches)
+    inner = kernel
+    while not hasattr(inner, "params"):
+        inner = inner.fn  # An autotuner wraps it.
+    fixed = {param.name for param in inner.params if param.is_constexpr}
+    switches = ((name, repr(v) if name in fixed else _switch(v)) for name, v in named.items())
+    key = (id(kernel), constants, *descriptors, *switches)
     if key not in _written:
-        _written[key] = _stores(kernel, named, constants)
-    while not hasattr(kernel, "__name__"):
-        kernel = kernel.fn  # An autotuner wraps it.
+        _written[key] = _stores(kernel, named, descriptors, constants)
     outputs = tensors_in([named.get(name) for name in _written[key]])
-    log_whole(target, f"triton.{kernel.__name__}", named, outputs)
+    log_whole(target, f"triton.{inner.__name__}", named, outputs)
 
 
-def _stores(kernel: Any, named: dict[str, Any], constants: int | None) -> list[str]:
+def _switch(value: Any) -> Any:
+    """What Triton may compile into a kernel of an argument that is not a `constexpr`."""
+    return value if value is None or (isinstance(value, int) and value == 1) else type(value)
+
+
+def _stores(
+    kernel: Any, named: dict[str, Any], descriptors: dict[str, Any], constants: int | None
+) -> list[str]:
     """The arguments that a kernel writes, by PyTorch's analysis of it, or failing that all."""
     from torch._higher_order_ops.triton_kernel_wrap import get_mutated_tensors, kernel_side_table
 
+    if any(tensors_in(value) for value in named.values() if isinstance(value, tuple)):
+        return list(named)  # The analysis takes a tuple for one number.
     try:
         constants = kernel_side_table.add_constant_args({}) if constants is None else constants
-        return get_mutated_tensors(kernel_side_table.add_kernel(kernel), constants, named, {})
+        number = kernel_side_table.add_kernel(kernel)
+        return get_mutated_tensors(number, constants, named, descriptors)
     except Exception:
         return list(named)

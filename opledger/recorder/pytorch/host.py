@@ -61,6 +61,9 @@ def hook(mode: Mode, serialization: Serialization, patches: Patches) -> None:
         patches.wrap(owner, "get_rng_state", rng_state)
     for name in ("numpy", "tolist", "__dlpack__"):
         patches.wrap(Tensor, name, partial(export, name))
+    on_gpu = "__cuda_array_interface__"
+    exported = partial(export, on_gpu, vars(Tensor)[on_gpu].fget)
+    patches.replace(Tensor, on_gpu, property(exported))
     for name in ("apply_", "map_", "map2_"):
         patches.wrap(Tensor, name, partial(rewrite, name))
     patches.wrap(torch.distributed.distributed_c10d, "_object_to_tensor", pack)

@@ -159,7 +159,8 @@ class Sampler:
         try:
             cut = PLANS[op].cut(named, result, Random(self._derive(self._settings.seed, seq)))
             device = cut.result.device
-            cut = cut._replace(operands=tuple(map(_fetch, cut.operands)), result=_fetch(cut.result))
+            if device.type != "cpu":
+                cut = _fetched(cut)
         except Exception:
             self._journal.event(CHECK, SpotCheck(seq, op))
             return
@@ -212,9 +213,20 @@ def _is_readable(tensor: Tensor) -> bool:
     return is_plain and (tensor.is_cpu or tensor.is_cuda) and not tensor.is_complex()
 
 
-def _fetch(value: Any) -> Any:
-    """From a GPU into pinned memory, in the stream's own order and without waiting."""
-    return value.detach().to("cpu", non_blocking=True) if isinstance(value, Tensor) else value
+def _fetched(cut: Cut) -> Cut:
+    """From a GPU into pinned memory, in the stream's own order and without waiting.
+
+    A copy into any other layout would wait. A scalar on the host is copied too, since the script
+    may update it before the sample is judged.
+    """
+
+    def fetch(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        layout = torch.contiguous_format
+        return value.detach().to("cpu", non_blocking=True, copy=True, memory_format=layout)
+
+    return cut._replace(operands=tuple(map(fetch, cut.operands)), result=fetch(cut.result))
 
 
 def _in_float64(value: Any) -> Any:
