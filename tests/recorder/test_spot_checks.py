@@ -226,9 +226,10 @@ def test_an_operand_that_is_written_meanwhile_is_a_gap(folder, monkeypatch, writ
                 stack.enter_context(WRITERS[writer](weight))
             else:
                 view[:] += 1
-        return value
+        return read(value)
 
-    monkeypatch.setattr(sampler, "_fetch", late)
+    read = sampler._in_float64
+    monkeypatch.setattr(sampler, "_in_float64", late)
     with opledger.record() as session, contextlib.ExitStack() as stack:
         weight, written = torch.ones(8, 8), []
         view = (weight.share_memory_() if writer == "process" else weight).numpy()
