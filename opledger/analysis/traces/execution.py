@@ -19,14 +19,15 @@ from opledger.analysis.traces.operands import (
     value_of,
 )
 from opledger.analysis.traces.outline import Chosen, Outline, Role
-from opledger.analysis.traces.reading import MOVES, Reading, Rows
+from opledger.analysis.traces.reading import MOVES, PHASES, Reading, Rows
 from opledger.analysis.traces.schemas import Schema, parse_schema
 from opledger.analysis.traces.sightings import Seen, Sightings
 from opledger.errors import UsageError
 from opledger.graph import Argument, Category, Count, Form
-from opledger.storage.rows import Note
+from opledger.storage.rows import Note, Phase
 
 _LONGEST_LIST = 4096
+_NO_PHASE = PHASES.index(Phase.OTHER)
 _OPAQUE = Count(Category.OPAQUE, 0)
 
 
@@ -54,6 +55,8 @@ def read_trace(path: Path, rows: Rows) -> Reading:
             except MALFORMED:
                 reading.unreadable += 1
             rows.settle()
+        if outline.has_holes() and not (reading.cut or reading.unreadable):
+            translator.lacks("What the observer left out, such as ops on strided nested tensors,")
     rows.settle(at_end=True)
     return reading
 
@@ -91,6 +94,9 @@ class _Translator:
             self._flow.produce(fresh, values, base)
             self._flow.write(written, values, base + len(fresh))
         return None
+
+    def lacks(self, subject: str, phase: int = _NO_PHASE) -> None:
+        self._rows.add(self._note(subject).site, phase, self._time, [])
 
     def _sides(self, node: int) -> tuple[Side, Side]:
         return decode_sides(self._outline.operands(node))
@@ -148,8 +154,7 @@ class _Translator:
         else:
             call = self._sightings.from_op(parse_schema(title), sides, record, wrapper)
         if call is None:
-            subject = f"The communication of {parse_schema(title).op}"
-            self._rows.add(self._note(subject).site, chosen.phase, self._time, [])
+            self.lacks(f"The communication of {parse_schema(title).op}", chosen.phase)
             return
         form = Form(call.op, {"input": argument(call.reads)}, tuple(t.spec for t in call.writes))
         key = (call.op, form.args["input"], form.results)

@@ -39,6 +39,7 @@ class Node(Struct, gc=False):
     ctrl_deps: Id | None = None
     attrs: tuple[Attribute, ...] = ()
     parent: Id = 0
+    rf_id: int = 0
     tid: int = 0
     fw_tid: int = 0
     seq_id: int = -1

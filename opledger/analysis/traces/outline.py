@@ -26,7 +26,7 @@ from opledger.storage.rows import Phase
 
 Mask = NDArray[np.bool_]
 
-_PROCESS = 1
+_PROCESS, _THREAD, _FIRST_OP = 1, 2, 3
 _NO_CALL = (b'"wait"', b'"init"', b'"coalesced"')
 
 
@@ -97,7 +97,7 @@ class Chosen(NamedTuple):
 
 
 class Outline:
-    """Six numbers for each node. Operands go to a scratch file."""
+    """Seven numbers for each node. Operands go to a scratch file."""
 
     def __init__(self, scratch: IO[bytes]) -> None:
         self._scratch = scratch
@@ -106,6 +106,8 @@ class Outline:
         self._titles: dict[str, int] = {}
         self._size = 0
         self._ends = array("q", [0])
+        self._handles = array("q")
+        self._first_ids: set[int] = set()
 
     def add(self, nodes: list[Node]) -> int:
         """Returns how many of them are malformed."""
@@ -113,12 +115,15 @@ class Outline:
         for node in nodes:
             try:
                 parent, tid, origin, seq = node.parent, node.tid, node.fw_tid, node.seq_id
-                schema, is_kernel = node.op_schema, False
+                schema, is_kernel, handle = node.op_schema, False, node.rf_id
                 if node.ctrl_deps is not None:
                     given = {attribute.name: attribute.value for attribute in node.attrs}
                     parent, tid, origin = node.ctrl_deps, given["tid"], given.get("fw_tid", 0)
                     seq, schema = given.get("seq_id", -1), given.get("op_schema", "")
-                    is_kernel = given.get("kernel_backend", "")
+                    is_kernel, handle = given.get("kernel_backend", ""), given.get("rf_id", 0)
+                    if node.id <= _FIRST_OP:
+                        self._first_ids.add(node.id)
+                self._handles.append(handle)
                 role = Role.KERNEL if is_kernel else _role(node.name, schema)
                 operands = node.operands() if role >= Role.GROUPS else b""
                 if role is Role.RECORD and any(word in operands for word in _NO_CALL):
@@ -139,6 +144,15 @@ class Outline:
             self._ends.append(self._size)
         self._scratch.write(b"".join(kept))
         return malformed
+
+    def has_holes(self) -> bool:
+        """Whether the observer dropped a node, as it does one that has a strided nested tensor.
+
+        PyTorch numbers all that it shows to observers in `rf_id`, and skips no number.
+        """
+        handles = np.unique(np.frombuffer(self._handles, np.int64))
+        lacks_first = _THREAD in self._first_ids and _FIRST_OP not in self._first_ids
+        return lacks_first or bool((np.diff(handles[handles > 0]) > 1).any())
 
     def operands(self, node: int) -> bytes:
         self._scratch.seek(start := self._ends[node])
