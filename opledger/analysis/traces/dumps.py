@@ -54,6 +54,8 @@ class _Entry(Struct):
     output_dtypes: list[_Word] = []
     state: _Word = ""
     retired: bool = False
+    timeout_ms: Natural = 0
+    time_discovered_completed_ns: Natural | None = None
 
     @property
     def batch(self) -> tuple[str, bool, int]:
@@ -84,6 +86,8 @@ class Tally:
     first: int
     last: int
     kind: str
+    began: int
+    """When the first was made, in microseconds."""
     unfinished: int = 0
     """The first such call, whose kind is then `kind`, and which is entry `age` of the dump."""
     age: int = 0
@@ -99,6 +103,12 @@ class Dump(Reading):
     """The name of the group of all ranks, if it was used."""
     is_whole: bool = False
     """Whether it holds every call since the job began."""
+    latest: int = 0
+    """When its last call was made."""
+    succeeded: dict[str, int] = field(default_factory=dict)
+    """By group, the last mutual call that finished and cannot have timed out."""
+    ended: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """By group, a time by which a late mutual call had finished, and that call's number."""
 
 
 def read_dump(path: Path, rows: Rows) -> Dump:
@@ -170,7 +180,7 @@ def _take(dump: Dump, found: _Dump, entries: list[_Entry]) -> None:
             counters.clear()
     dump.counters = counters
 
-    time = 0
+    time, previous = 0, dict[str, tuple[int, int]]()
     for age, (entry, title) in enumerate(zip(entries, titles, strict=True)):
         assert title
         if title[2] in _NO_CALL:
@@ -186,7 +196,7 @@ def _take(dump: Dump, found: _Dump, entries: list[_Entry]) -> None:
         site: Any = dump.rows.known.get(key)
         if site is None:
             site = dump.rows.known[key] = dump.rows.site(form, 0, None, MOVES)
-        time = max(time, entry.time_created_ns // 1000)
+        dump.latest = time = max(time, entry.time_created_ns // 1000)
         dump.rows.add(site, 0, time, [], call)
         dump.rows.settle()
         dump.on_gpu |= title[1] != "gloo"
@@ -201,12 +211,28 @@ def _take(dump: Dump, found: _Dump, entries: list[_Entry]) -> None:
             number = 1 + (known.last if (known := dump.tallies.get((group, ends_of))) else 0)
         # The start of a batch may have been overwritten.
         first = number + (in_batch and not age and not dump.is_whole and not ends_of)
-        tally = dump.tallies.setdefault((group, ends_of), Tally(first, number, call.kind))
+        tally = dump.tallies.setdefault((group, ends_of), Tally(first, number, call.kind, time))
         tally.last = number
         if not tally.unfinished:
             tally.kind, tally.unfinished, tally.age = call.kind, number * (not is_done), age
         if not is_done and not tally.mutual and call.kind in _MUTUAL:
             tally.mutual = number
+        if is_done and call.kind in _MUTUAL:
+            by, in_time = _end_of(last)
+            if title[1] == "gloo":
+                # It marks a call that timed out as finished, so only going on shows success.
+                dump.ended |= {group: previous[group]} if group in previous else {}
+                previous |= {group: (by, number)} if by else {}
+            elif in_time:
+                dump.succeeded[group] = number
+                dump.ended |= {group: (by, number)} if by else {}
+
+
+def _end_of(entry: _Entry) -> tuple[int, bool]:
+    """When a finished call had ended at the latest, or 0, and whether that was within its time."""
+    deadline = entry.timeout_ms and entry.time_created_ns // 1000 + entry.timeout_ms * 1000
+    seen = (entry.time_discovered_completed_ns or 0) // 1000
+    return seen or deadline, not deadline or seen < deadline
 
 
 @lru_cache(1 << 16)

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from opledger.analysis.traces.dumps import Dump, Tally
 from opledger.analysis.traces.partners import Partners, Team
+from opledger.analysis.traces.stale import refuse_stale
 from opledger.errors import UsageError
 from opledger.storage.imported import Standing
 from opledger.storage.streams import group_stream, pair_stream
@@ -26,6 +27,7 @@ def line_up(
         )
     whole = {rank: dump for rank, dump in dumps.items() if not dump.cut}
     partners = _partners(whole, world)
+    refuse_stale(whole, partners)
     streams: dict[tuple[Team, Ends], dict[int, Tally]] = defaultdict(dict)
     unlisted = set()
     for rank, dump in whole.items():

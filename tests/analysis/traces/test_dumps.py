@@ -98,6 +98,63 @@ def edit(file, change):
     file.write_bytes(pickle.dumps(dump))
 
 
+def backdate(dump, seconds):
+    for entry in dump["entries"]:
+        entry["time_created_ns"] -= seconds * 10**9
+        entry.setdefault("timeout_ms", 600_000)
+
+
+STALE = {
+    # Rank 2's calls, and how many seconds before the others it made them.
+    "an earlier moment": ([DONE], 0),
+    "an earlier moment, in a call": ([DONE, OPEN], 0),
+    "before the first call": ([], 0),
+    "a job that came further": ([DONE] * 9, 100),
+    "a job that hung in the same call": ([DONE] * 3 + [OPEN], 700),
+    "a job in which this rank stalled": ([DONE] * 3, 700),
+}
+
+
+@pytest.mark.parametrize("case", STALE)
+def test_a_dump_from_another_job_or_moment_is_named_and_its_rank_is_not(case, refusal, tmp_path):
+    (own, age), waiting = STALE[case], [DONE] * 3 + [OPEN]
+    own = own or [("2", "all_reduce", True)]
+    folder = save_dumps(tmp_path / "job", GROUPS, [waiting, waiting[:3], own, waiting])
+    edit(folder / "nccl_trace_rank_2", lambda dump: backdate(dump, age))
+    assert f"older than the rest: {folder}/nccl_trace_rank_2." in refusal(folder)
+
+
+def test_on_gloo_an_old_dump_is_named_though_it_shares_no_call_with_the_rest(refusal, tmp_path):
+    def as_gloo(dump):
+        backdate(dump, 0)
+        for entry in dump["entries"]:
+            entry.update(profiling_name="gloo:all_reduce", retired=True)
+
+    folder = save_dumps(tmp_path / "job", {"0": [0, 1]}, [[DONE] * 9, [DONE] * 3])
+    for file in folder.iterdir():
+        edit(file, as_gloo)
+    edit(folder / "nccl_trace_rank_0", lambda dump: dump.update(entries=dump["entries"][6:]))
+    edit(folder / "nccl_trace_rank_1", lambda dump: backdate(dump, 700))
+    assert f"older than the rest: {folder}/nccl_trace_rank_1." in refusal(folder)
+
+
+def test_a_dump_from_a_job_with_other_groups_is_refused(refusal, tmp_path):
+    folder = save_dumps(tmp_path / "job", {"0": [0, 1, 2]}, [[DONE]] * 3)
+    save_dumps(folder, {"0": [0, 1]}, [[DONE]] * 2)
+    assert "list other members for group 0" in refusal(folder)
+
+
+def test_a_slow_rank_and_a_call_that_was_aborted_make_no_dump_stale(load, tmp_path):
+    def wait_long_and_time_out(dump):
+        backdate(dump, 500)
+        last = dump["entries"][-1]
+        last["time_discovered_completed_ns"] = last["time_created_ns"] + 601 * 10**9
+
+    folder = save_dumps(tmp_path / "job", {"0": [0, 1]}, [[DONE, DONE], [DONE]])
+    edit(folder / "nccl_trace_rank_0", wait_long_and_time_out)
+    assert load(folder)["faults"] == [("stalled", [1])]
+
+
 def test_dumps_whose_buffers_begin_at_different_calls_are_lined_up(load, tmp_path):
     folder = save_dumps(tmp_path / "job", GROUPS, [[(*DONE, size) for size in range(5)]] * 4)
     edit(folder / "nccl_trace_rank_2", lambda dump: dump.update(entries=dump["entries"][2:]))

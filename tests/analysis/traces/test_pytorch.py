@@ -12,6 +12,7 @@ from torch.profiler import ExecutionTraceObserver, record_function
 
 import opledger
 from opledger.analysis.traces.schemas import KINDS_FILE
+from tests.analysis.traces.test_dumps import backdate, edit
 from tests.commands import script, sql
 
 
@@ -86,6 +87,22 @@ def test_ops_under_vmap_count_for_every_sample(load, tmp_path):
     assert sql(load(tmp_path / "trace.json")["ledger"], query) == sql(tmp_path / "recorded", query)
 
 
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+@pytest.mark.parametrize("is_first", [True, False])
+def test_an_op_that_the_observer_drops_is_a_gap_and_passes_no_limit(is_first, load, tmp_path):
+    dense = torch.ones(3, 8)
+    nested = torch.nested.nested_tensor([dense, dense[:2]])
+    with observed(tmp_path / "trace.json"):
+        is_first or dense.relu()
+        nested.relu()
+    (policy := tmp_path / "policy.toml").write_text("max_run_flops = 1e25")
+    found = load(tmp_path / "trace.json", "--policy", policy)
+    assert [subject for code, subject in found["gap"] if code == "unrecorded"] == [
+        "What the observer left out, such as ops on strided nested tensors,"
+    ]
+    assert found["faults"] == [("unchecked-limit", [])]
+
+
 @pytest.mark.skipif(
     torch.__version__.partition("+")[0] not in KINDS_FILE.read_text().partition("\n")[0],
     reason="the table of kinds was written with another PyTorch",
@@ -139,7 +156,7 @@ RANK = """
 """
 
 
-def test_two_real_ranks_on_gloo(load, folder):
+def test_two_real_ranks_on_gloo(load, refusal, folder):
     for name in ("traces", "well", "stalled", "json"):
         (folder / name).mkdir()
     command, env = [sys.executable, script(folder, RANK)], {"TORCH_FR_BUFFER_SIZE": "500"}
@@ -157,3 +174,5 @@ def test_two_real_ranks_on_gloo(load, folder):
     assert [row["kind"] for row in kinds] == expected.split()
     assert load("well")["faults"] == []
     assert load("stalled")["faults"] == load("json")["faults"] == [("stalled", [1])]
+    edit(folder / "stalled/dump_1", lambda dump: backdate(dump, 3600))
+    assert "older than the rest: stalled/dump_1." in refusal("stalled")
