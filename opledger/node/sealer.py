@@ -9,7 +9,7 @@ from opledger.errors import UsageError
 from opledger.storage.chain import Chain
 from opledger.storage.drain import RingReader
 from opledger.storage.records import Exit, Head
-from opledger.storage.ring import Ring
+from opledger.storage.ring import PATIENCE, Ring
 from opledger.storage.rows import AUDIT, SAVE
 
 SEAL_EVERY = 0.8
@@ -18,6 +18,7 @@ SEAL_EVERY = 0.8
 _POLL = 0.02
 _SAVES_EVERY = 0.2
 """Seconds between the seals that saves bring forward."""
+_HUNG = f"The script waited {PATIENCE:g} seconds for a seal. The ledger's file system may hang."
 
 
 class Sealer:
@@ -36,11 +37,15 @@ class Sealer:
         self._closed = threading.Event()
         self.wanted = 0
         """A time that is not before any sealed save or request for an audit."""
-        self.failure: str | None = None
-        """Why sealing stopped early, if it did. The log then has no end, which is a finding."""
+        self._failure: str | None = None
         self._drained = time.monotonic()
         self._thread = threading.Thread(target=self._run, name="opledger-sealer", daemon=True)
         self._thread.start()
+
+    @property
+    def failure(self) -> str | None:
+        """Why sealing stopped early, if it did. The log then has no end, which is a finding."""
+        return self._failure or (_HUNG if self._ring.timed_out else None)
 
     @property
     def lag(self) -> float:
@@ -57,7 +62,7 @@ class Sealer:
                 except Exception as error:
                     # Whatever went wrong, the workload must not wait for room for ever.
                     named = f"{type(error).__name__}: " * (not isinstance(error, UsageError))
-                    self.failure = f"{named}{error}"
+                    self._failure = f"{named}{error}"
                     self._ring.abandon()
             return self._chain.heads[-1]
 

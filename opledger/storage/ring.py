@@ -40,8 +40,13 @@ MAX_INPUTS = 1 << 14
 GENERATION = 1 << 14
 """A writer may use a site until this many more ids have been defined; then it defines it again."""
 
+PATIENCE = 120.0
+"""Seconds for which a writer waits at a full ring in which nothing moves."""
+_NAP = 0.001
+
 # The control words, each on its own cache line.
 _HEAD, _TAIL, _FINISHED, _ABANDONED, _SAVE, _SETTINGS, _CONTROL_WORDS = 0, 8, 16, 24, 32, 40, 1024
+_TIMED_OUT = _ABANDONED + 1
 
 
 def create_ring(capacity: int = CAPACITY) -> int:
@@ -106,6 +111,15 @@ class Ring:
         """Say that nobody will read again, so that the workload goes on without waiting."""
         self.control[_ABANDONED] = 1
 
+    @property
+    def timed_out(self) -> bool:
+        """Whether the writer gave the reader up."""
+        return bool(self.control[_TIMED_OUT])
+
+    def time_out(self) -> None:
+        self.control[_TIMED_OUT] = 1
+        self.abandon()
+
 
 class _Packers(dict[int, Callable[..., bytes]]):
     def __missing__(self, words: int) -> Callable[..., bytes]:
@@ -132,6 +146,7 @@ class RingWriter:
         self._ids = itertools.count(FIRST_ID)
         self._muted = False
         self._seq = 0
+        self._waited = 0.0
         # These three are in bytes.
         self._lap = 0  # written before the current pass over the ring
         self._offset = 0
@@ -187,7 +202,11 @@ class RingWriter:
             self._control[_HEAD] = self._lap = lap + capacity
             self._offset = self._limit = 0
         else:
+            # By naps and not by the clock, which also runs while the whole job is suspended.
+            self._waited = self._waited + _NAP if limit == self._limit else 0.0
             self._limit = limit
             if offset + size > limit:
-                time.sleep(0.001)
+                time.sleep(_NAP)
+                if self._waited > PATIENCE:
+                    ring.time_out()
         return True

@@ -1,4 +1,5 @@
 import errno
+import threading
 import time
 
 import pytest
@@ -36,6 +37,30 @@ def test_a_full_disk_lets_the_workload_go_on_and_fails_the_audit(tmp_path, monke
     assert (finding.code, finding.devices) == ("incomplete", (0,))
     assert sim.history().checkpoints()[0].lineage.total == 5
     assert [f.code for f in sim.verify().findings] == ["incomplete"]
+
+
+@pytest.mark.parametrize("ops", [100, 200_000], ids=["the ring has room", "the ring fills"])
+def test_a_mount_that_hangs_holds_the_workload_up_only_for_a_time(tmp_path, monkeypatch, ops):
+    sim, create = Simulator(tmp_path, 1), Store.create
+    hangs, is_back = threading.Event(), threading.Event()
+
+    def hang(*args):
+        hangs.set()
+        is_back.wait()
+        create(*args)
+
+    monkeypatch.setattr("opledger.storage.ring.PATIENCE", 0.05)
+    monkeypatch.setattr(Store, "create", hang)
+    sim.journals[0].event("op")
+    hangs.wait()
+    for _ in range(ops):
+        sim.journals[0].event("op")
+    failure = sim.notaries[0].news()[1]
+    is_back.set()
+    assert sim.notaries[0].close(Exit(0))[1] == failure
+    sim.coordinator.audit(None)
+    codes = [finding.code for finding in sim.verify().findings]
+    assert ("may hang" in str(failure), codes) == (ops > 100, ["incomplete"] * (ops > 100))
 
 
 @pytest.mark.parametrize("fault", [lambda: 1 / 0, lambda: time.sleep(5)], ids=["fails", "hangs"])
