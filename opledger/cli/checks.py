@@ -15,7 +15,8 @@ def show_checks(figures: Mapping[str, int], flops: int) -> None:
     count = Counter(figures)
     if snapshots := count["snapshots"]:
         message = f"{snapshots:,} taken, and {plural(count['replica_comparisons'], 'comparison')}"
-        say(out, "Snapshots:", "bold", f"{message} between replicas.")
+        sampled = "A weight in training is checked at sampled steps, and between them only against "
+        say(out, "Snapshots:", "bold", f"{message} between replicas. {sampled}a replica.")
     if tensors := count["tensors_read_back"] + count["tensors_not_read_back"]:
         message = f"{count['tensors_read_back']:,} of {plural(tensors, 'saved or loaded tensor')}"
         say(out, "Read back:", "bold", f"{message}.")
