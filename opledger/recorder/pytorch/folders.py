@@ -14,11 +14,12 @@ from typing import Any
 import torch.distributed as dist
 
 from opledger.recorder.files import Files, Folder
+from opledger.recorder.layouts import archives
 from opledger.recorder.patches import Patches, require
 from opledger.recorder.pytorch.collectives import group_of
 from opledger.recorder.pytorch.mode import Mode
 from opledger.recorder.pytorch.serialization import Serialization
-from opledger.recorder.readback import Claims, archives
+from opledger.recorder.readback import Claims
 from opledger.storage.hashing import Tee, hash_file
 
 FOLDER_SAVES = (

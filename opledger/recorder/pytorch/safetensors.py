@@ -12,10 +12,11 @@ from typing import Any
 
 from opledger.recorder.arrays import spec_of
 from opledger.recorder.files import Files
+from opledger.recorder.layouts import Safetensors, safetensors
 from opledger.recorder.patches import Patches, require
 from opledger.recorder.pytorch.mode import Mode, keep_from_dynamo
 from opledger.recorder.pytorch.tensors import tensors_in
-from opledger.recorder.readback import Claims, Safetensors, safetensors
+from opledger.recorder.readback import Claims
 from opledger.storage.hashing import hash_bytes, hash_path
 
 

@@ -14,10 +14,11 @@ from torch.storage import TypedStorage
 from opledger.graph import TensorSpec
 from opledger.recorder.files import Files
 from opledger.recorder.journal import BULK, Journal
+from opledger.recorder.layouts import archives
 from opledger.recorder.memory import Memory
 from opledger.recorder.patches import Patches
 from opledger.recorder.pytorch.mode import keep_from_dynamo
-from opledger.recorder.readback import Claims, archives, can_reread
+from opledger.recorder.readback import Claims, can_reread
 from opledger.storage.hashing import Tee, hash_file, path_of
 
 _OURS_OR_TORCHS = ("opledger.recorder", "torch.serialization")
