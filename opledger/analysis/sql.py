@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from opledger.analysis.scan import Segments
 from opledger.analysis.sealed import Logs
-from opledger.analysis.views import QUERIES, TABLES, VIEWS, table
+from opledger.analysis.views import QUERIES, TABLES, VIEWS, Selection, table
 from opledger.audit import History
 from opledger.errors import UsageError
 
@@ -32,9 +32,7 @@ class Database:
         self, history: History, names: Sequence[str], partial: bool, verified: bool = False
     ) -> None:
         self.logs = Logs(history, names, partial)
-        self._history = history
-        self._names = names
-        self._verified = verified
+        self._selection = Selection(history, names, verified)
         self._segments = Segments(self.logs)
         self._connection = connect()
         self._connection.from_arrow(self._segments).create_view("segments")
@@ -80,7 +78,7 @@ class Database:
 
     def _table(self, view: str) -> pa.Table:
         try:
-            return table(view, self._history, self._names, self._verified)
+            return table(view, self._selection)
         except (OverflowError, pa.ArrowException) as error:
             raise UsageError(
                 f"A signed record holds a figure that the view {view} cannot: {error}. "

@@ -1,7 +1,7 @@
 """The SQL views: those over the segments, and the tables of what the signed records say."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 from msgspec.structs import asdict
@@ -65,96 +65,116 @@ QUERIES = {
 }
 
 _AUDIT = {"ok": _BOOL, "ops": _INT, "flops": FLOPS, "root": _TEXT}
+
+
+class Selection(NamedTuple):
+    """The runs that the tables are about. Some of the `names` may be of runs that are damaged."""
+
+    history: History
+    names: Sequence[str]
+    verified: bool
+
+    @property
+    def runs(self) -> list[Run]:
+        return [self.history.runs[name] for name in self.names if name in self.history.runs]
+
+
+class _Table(NamedTuple):
+    rows: Callable[[Selection], Iterable[Row]]
+    columns: dict[str, pa.DataType]
+
+
 TABLES = {
-    "checkpoints": {
-        "checkpoint": _TEXT,
-        "run": _TEXT,
-        "number": _INT,
-        "path": _TEXT,
-        "time": _TIME,
-        "devices": pa.list_(_INT),
-        "digests": pa.list_(_TEXT),
-        "size": _INT,
-        "flops": FLOPS,
-        "flops_by_category": pa.map_(_TEXT, FLOPS),
-        "flops_unclaimed": FLOPS,
-        "flops_ceiling": FLOPS,
-        "at_least": _BOOL,
-        "ceiling_at_least": _BOOL,
-        "flops_declared": FLOPS,
-        "at_most": _BOOL,
-        "parents": pa.list_(_TEXT),
-    },
-    "audits": {"run": _TEXT, "number": _INT, "time": _TIME, "closing": _BOOL, **_AUDIT},
-    "findings": {
-        "run": _TEXT,
-        "code": _TEXT,
-        "message": _TEXT,
-        "devices": pa.list_(_INT),
-        "file": _TEXT,
-    },
-    "gaps": {"run": _TEXT, "code": _TEXT, "subject": _TEXT, "count": FLOPS, "message": _TEXT},
-    "checks": {"run": _TEXT, "measure": _TEXT, "count": FLOPS},
-    "robustness": {
-        "run": _TEXT,
-        "model": _TEXT,
-        "checkpoints": pa.list_(_TEXT),
-        "method": _TEXT,
-        "custom": _BOOL,
-        "radius": pa.float64(),
-        "inputs": _INT,
-        "certified": _INT,
-        "summary": _TEXT,
-        "ok": _BOOL,
-    },
-    "runs": {
-        "run": _TEXT,
-        "started": _TIME,
-        "script": _TEXT,
-        "devices": _INT,
-        "operator": _TEXT,
-        "purpose": _TEXT,
-        "closed": _BOOL,
-        **_AUDIT,
-        "verified": _BOOL,
-    },
+    "checkpoints": _Table(
+        lambda of: map(asdict, lineages(of.history, of.names)),
+        {
+            "checkpoint": _TEXT,
+            "run": _TEXT,
+            "number": _INT,
+            "path": _TEXT,
+            "time": _TIME,
+            "devices": pa.list_(_INT),
+            "digests": pa.list_(_TEXT),
+            "size": _INT,
+            "flops": FLOPS,
+            "flops_by_category": pa.map_(_TEXT, FLOPS),
+            "flops_unclaimed": FLOPS,
+            "flops_ceiling": FLOPS,
+            "at_least": _BOOL,
+            "ceiling_at_least": _BOOL,
+            "flops_declared": FLOPS,
+            "at_most": _BOOL,
+            "parents": pa.list_(_TEXT),
+        },
+    ),
+    "audits": _Table(
+        lambda of: (row for run in of.runs for row in _audits(run)),
+        {"run": _TEXT, "number": _INT, "time": _TIME, "closing": _BOOL, **_AUDIT},
+    ),
+    "findings": _Table(
+        lambda of: (asdict(each) for name in of.names for each in of.history.findings(name)),
+        {
+            "run": _TEXT,
+            "code": _TEXT,
+            "message": _TEXT,
+            "devices": pa.list_(_INT),
+            "file": _TEXT,
+        },
+    ),
+    "gaps": _Table(
+        lambda of: (
+            asdict(gap) | {"run": run.id, "message": gap.message}
+            for run in of.runs
+            for gap in of.history.gaps(run)
+        ),
+        {"run": _TEXT, "code": _TEXT, "subject": _TEXT, "count": FLOPS, "message": _TEXT},
+    ),
+    "checks": _Table(
+        lambda of: (
+            {"run": run.id, "measure": measure, "count": count}
+            for run in of.runs
+            for verdict in run.verdicts[-1:]
+            for measure, count in verdict.conclusion.checks.items()
+        ),
+        {"run": _TEXT, "measure": _TEXT, "count": FLOPS},
+    ),
+    "robustness": _Table(
+        lambda of: (asdict(result) for result in results(of.history) if result.run in of.names),
+        {
+            "run": _TEXT,
+            "model": _TEXT,
+            "checkpoints": pa.list_(_TEXT),
+            "method": _TEXT,
+            "custom": _BOOL,
+            "radius": pa.float64(),
+            "inputs": _INT,
+            "certified": _INT,
+            "summary": _TEXT,
+            "ok": _BOOL,
+        },
+    ),
+    "runs": _Table(
+        lambda of: (_run(of.history, run) | {"verified": of.verified} for run in of.runs),
+        {
+            "run": _TEXT,
+            "started": _TIME,
+            "script": _TEXT,
+            "devices": _INT,
+            "operator": _TEXT,
+            "purpose": _TEXT,
+            "closed": _BOOL,
+            **_AUDIT,
+            "verified": _BOOL,
+        },
+    ),
 }
 VIEWS = (*QUERIES, *TABLES)
 
 
-def table(view: str, history: History, names: Sequence[str], verified: bool) -> pa.Table:
-    rows = [
-        row | {"imported": is_imported(history, row["run"])}
-        for row in _rows(view, history, names, verified)
-    ]
-    return pa.Table.from_pylist(rows, pa.schema(TABLES[view] | {"imported": _BOOL}))
-
-
-def _rows(view: str, history: History, names: Sequence[str], verified: bool) -> Iterable[Row]:
-    runs = [history.runs[name] for name in names if name in history.runs]
-    match view:
-        case "checkpoints":
-            return map(asdict, lineages(history, names))
-        case "audits":
-            return (row for run in runs for row in _audits(run))
-        case "findings":
-            return (asdict(finding) for name in names for finding in history.findings(name))
-        case "gaps":
-            return (
-                asdict(gap) | {"run": run.id, "message": gap.message}
-                for run in runs
-                for gap in history.gaps(run)
-            )
-        case "checks":
-            return (
-                {"run": run.id, "measure": measure, "count": count}
-                for run in runs
-                for verdict in run.verdicts[-1:]
-                for measure, count in verdict.conclusion.checks.items()
-            )
-        case "robustness":
-            return (asdict(result) for result in results(history) if result.run in names)
-    return (_run(history, run) | {"verified": verified} for run in runs)
+def table(view: str, of: Selection) -> pa.Table:
+    rows, columns = TABLES[view]
+    labelled = [row | {"imported": is_imported(of.history, row["run"])} for row in rows(of)]
+    return pa.Table.from_pylist(labelled, pa.schema(columns | {"imported": _BOOL}))
 
 
 def _audits(run: Run) -> Iterator[Row]:
