@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
-from rich import progress as bars
 
 from opledger.certify.certification import Decision, Progress, certify
 from opledger.certify.compiler import Program, compile_certifier
@@ -19,7 +18,7 @@ from opledger.certify.sampling import SHARES, Counterexample, find_counterexampl
 from opledger.certify.specification import Specification, built_in, from_file
 from opledger.certify.translate import network_of
 from opledger.certify.weights import load_weighted, named
-from opledger.cli.terminal import complain, err, out, print_json, say, table, working
+from opledger.cli.terminal import complain, counting, err, out, print_json, say, table, working
 from opledger.graph.files import read_bytes
 from opledger.graph.operators.machine import NUMPY, cupy_machine
 from opledger.storage.hashing import hash_bytes
@@ -111,22 +110,17 @@ def _array(path: str) -> tuple[Any, File]:
 @contextlib.contextmanager
 def _progress(what: str, total: int) -> Iterator[Progress]:
     """A bar on a terminal, and elsewhere a line now and then."""
-    if err.is_terminal:
-        columns = (*bars.Progress.get_default_columns(), bars.MofNCompleteColumn())
-        with bars.Progress(*columns, console=err, transient=True) as bar:
-            task = bar.add_task(what, total=total)
-            yield lambda more: bar.advance(task, more)
-        return
     done, said = 0, time.monotonic()
 
     def advance(more: int) -> None:
         nonlocal done, said
-        done += more
-        if time.monotonic() - said >= _QUIET_SECONDS:
+        show(done := done + more, total)
+        if not err.is_terminal and time.monotonic() - said >= _QUIET_SECONDS:
             said = time.monotonic()
             err.print(f"{what}: {done:,} of {total:,}")
 
-    yield advance
+    with counting(what) as show:
+        yield advance
 
 
 def _refuse(chosen: Specification, found: Counterexample, json: bool) -> int:

@@ -5,11 +5,18 @@ from collections.abc import Sequence
 from typing import Any
 
 from msgspec.structs import asdict
-from rich.progress import Progress
 
 from opledger.analysis.traces.sealing import import_files
 from opledger.audit import History, Run
-from opledger.cli.terminal import err, gaps_json, out, print_json, say, show_findings, show_gaps
+from opledger.cli.terminal import (
+    counting,
+    gaps_json,
+    out,
+    print_json,
+    say,
+    show_findings,
+    show_gaps,
+)
 from opledger.findings import Finding
 from opledger.storage.imported import Imported, imported
 from opledger.storage.policy import read_policy
@@ -19,12 +26,7 @@ from opledger.words import flops, plural, safe
 
 def show_import(files: Sequence[str], ledger: str, policy: str | None, json: bool) -> int:
     store, rules = Store(ledger), None if policy is None else read_policy(policy)
-    with Progress(console=err, transient=True, disable=not err.is_terminal) as bar:
-        task = bar.add_task("Importing", total=None)
-
-        def progress(done: int, total: int) -> None:
-            bar.update(task, completed=done, total=total if total > 1 else None)
-
+    with counting("Importing") as progress:
         run = import_files(files, store, rules, progress)
     statement, findings = imported(run.opening), History(store).read([run.id]).findings(run.id)
     assert statement

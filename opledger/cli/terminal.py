@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -34,6 +34,18 @@ def say(console: Console, label: str, style: str, message: str = "") -> None:
 def working(what: str) -> contextlib.AbstractContextManager[object]:
     """Show that something is under way, to someone who is watching."""
     return err.status(what) if err.is_terminal else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def counting(what: str) -> Iterator[Callable[[int, int], None]]:
+    """As `working`, with a bar that is told how much is done, and of how much."""
+    from rich.progress import Progress
+
+    with Progress(console=err, transient=True, disable=not err.is_terminal) as bar:
+        task = bar.add_task(what, total=None)
+        yield lambda done, total: bar.update(
+            task, completed=done, total=total if total > 1 else None
+        )
 
 
 def complain(message: str) -> None:

@@ -8,7 +8,6 @@ from itertools import chain
 from typing import Any
 
 from msgspec.structs import asdict
-from rich.progress import Progress
 from threadpoolctl import threadpool_limits
 
 from opledger.audit import Report, RunState, verify
@@ -18,6 +17,7 @@ from opledger.audit.verify import RunReport
 from opledger.cli.attestation import attestation_json, show_devices
 from opledger.cli.checks import checks_json, show_checks, show_witness
 from opledger.cli.terminal import (
+    counting,
     err,
     gaps_json,
     out,
@@ -93,15 +93,9 @@ def verify_options(
 
 
 def verify_with_progress(store: Store, keys: Set[bytes], **options: Any) -> Report:
-    with Progress(console=err, transient=True, disable=not err.is_terminal) as bar:
-        task = bar.add_task("Deriving the verdicts again", total=None)
-
-        def progress(done: int, total: int) -> None:
-            bar.update(task, completed=done, total=total)
-
-        # A proof's products are small, and on a busy machine BLAS's threads slow them tenfold.
-        with threadpool_limits(1, "blas"):
-            return verify(store, keys, progress=progress, **options)
+    # A proof's products are small, and on a busy machine BLAS's threads slow them tenfold.
+    with counting("Deriving the verdicts again") as progress, threadpool_limits(1, "blas"):
+        return verify(store, keys, progress=progress, **options)
 
 
 def report_json(report: Report) -> dict[str, Any]:
