@@ -12,8 +12,7 @@ from opledger.errors import DamageError
 from opledger.findings import Finding
 from opledger.storage import layout
 from opledger.storage.chain import Chain
-from opledger.storage.medium import UnreachableError
-from opledger.storage.segment import Segment, read_batch
+from opledger.storage.segment import Segment
 
 
 class LedgerError(Exception):
@@ -61,18 +60,10 @@ class Logs:
         self, run: str, device: int, index: int, columns: Sequence[str]
     ) -> pa.RecordBatch | None:
         """Some columns of a segment, safe to compute on."""
-        chain = self._chain(run, device)
-        count = chain.heads[index + 1].ops - chain.heads[index].ops
         try:
-            return read_batch(chain.data(index), count, columns)
+            return self._chain(run, device).columns(index, columns)
         except DamageError as error:
             self._report(damage_finding(error, run, device))
-        except UnreachableError:
-            raise
-        except ValueError as error:
-            file = layout.segment(run, device, index)
-            malformed = DamageError("malformed", file, f"is sealed, but {error}")
-            self._report(damage_finding(malformed, run, device))
         return None
 
     def segments(self, run: str, device: int) -> Iterator[Segment]:

@@ -1,5 +1,9 @@
 """One device's log in a ledger: segments, each under a seal that also covers the seal before."""
 
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import pyarrow as pa
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from opledger.errors import DamageError
@@ -7,8 +11,10 @@ from opledger.storage import layout
 from opledger.storage.drain import Batch
 from opledger.storage.records import Exit, Head, Seal, Signed, digest, sign
 from opledger.storage.rows import SAVE
-from opledger.storage.segment import Segment, decode_segment, encode_segment, fitting
+from opledger.storage.segment import Segment, decode_segment, encode_segment, fitting, read_batch
 from opledger.storage.store import Store
+
+T = TypeVar("T")
 
 
 class Chain:
@@ -74,6 +80,11 @@ class Chain:
     def segment(self, index: int) -> Segment:
         return sealed_segment(self._store, self._seals[index])
 
+    def columns(self, index: int, names: Sequence[str]) -> pa.RecordBatch:
+        """Some columns of a segment, safe to compute on."""
+        seal = self._seals[index]
+        return _decoded(self._store, seal, lambda data: read_batch(data, seal.count, names))
+
 
 def read_seal(store: Store, run: str, device: int, index: int, key: bytes) -> Seal:
     """One seal, with its signature checked and not the chain before it."""
@@ -97,9 +108,13 @@ def sealed_data(store: Store, seal: Seal) -> bytes:
 
 
 def sealed_segment(store: Store, seal: Seal) -> Segment:
+    return _decoded(store, seal, lambda data: decode_segment(data, seal.first, seal.count))
+
+
+def _decoded(store: Store, seal: Seal, decode: Callable[[bytes], T]) -> T:
     data = sealed_data(store, seal)
     try:
-        return decode_segment(data, seal.first, seal.count)
+        return decode(data)
     except ValueError as error:
         file = layout.segment(seal.run, seal.device, seal.index)
         raise DamageError("malformed", file, f"is sealed, but {error}") from error

@@ -252,7 +252,7 @@ def test_an_outage_is_no_damage(ledger, monkeypatch):
     def unreachable(*args):
         raise UnreachableError("The store does not answer.")
 
-    monkeypatch.setattr(chain.Chain, "data", unreachable)
+    monkeypatch.setattr(chain, "sealed_data", unreachable)
     result = sql(ledger, "select count(*) from ops")
     assert (result.status, result.out, result.err) == (2, "", "Error: The store does not answer.\n")
 

@@ -92,7 +92,7 @@ def test_an_outage_in_the_middle_of_reading_is_not_taken_for_a_lie(store, monkey
     def unreachable(*_):
         raise UnreachableError("Cannot reach it.")
 
-    monkeypatch.setattr(Chain, "data" if command == "sql" else "segment", unreachable)
+    monkeypatch.setattr(Chain, "columns" if command == "sql" else "segment", unreachable)
     result = readers(store.location, ".")[command]()
     assert (result.status, "Cannot reach it." in result.err) == (2, True)
 
