@@ -16,8 +16,6 @@ from opledger.analysis.sealed import LedgerError
 from opledger.audit import History, Pool
 from opledger.audit.auditor import Auditor
 from opledger.audit.replay import replay
-from opledger.audit.verify import WORTH_A_PROCESS
-from opledger.audit.witness import Host, Inline
 from opledger.findings import Finding
 from opledger.summaries import Checkpoint, Device, Devices, Flops
 from opledger.summaries.line import length
@@ -145,9 +143,6 @@ def _fates(
         subject = Subject(last.number - 1, auditor.line.held_by(saved.spans), run.closed)
         found.update(devices.ask(Device.fates, subject))
 
-    hosts: list[Host] = [Inline()]
-    if pool.size > 1 and run.verdicts[-1].conclusion.ops >= WORTH_A_PROCESS:
-        hosts = [pool.host() for _ in range(min(pool.size, len(run.opening.devices)))]
-    if damage := replay(history, run, hosts, None, on_audit, ask).damage:
+    if damage := replay(history, run, pool.hosts(run), None, on_audit, ask).damage:
         raise LedgerError(*damage)
     return found

@@ -81,6 +81,17 @@ class Pool:
     size: int = len(os.sched_getaffinity(0))
     host: Callable[[], Host] = Subprocess
 
+    def hosts(self, run: Run, all_ops: int = 0) -> list[Host]:
+        """For a run's witnesses: its share of the pool, among runs with so many ops in all."""
+        if self.size <= 1 or (ops := _ops(run)) < WORTH_A_PROCESS:
+            return [Inline()]
+        share = -(-self.size * ops // max(all_ops, ops, 1))
+        return [self.host() for _ in range(max(min(share, len(run.opening.devices)), 1))]
+
+
+def _ops(run: Run) -> int:
+    return run.verdicts[-1].conclusion.ops if run.verdicts else 0
+
 
 def verify(
     store: Store,
@@ -149,15 +160,12 @@ def _replay_all(
 ) -> dict[str, Replayed]:
     """Runs go side by side, and a large one shares its devices out among its part of the pool."""
     runs = [history.runs[name] for name in policies if name in history.runs]
-    sizes = {run.id: run.verdicts[-1].conclusion.ops if run.verdicts else 0 for run in runs}
+    sizes = {run.id: _ops(run) for run in runs}
+    all_ops = sum(sizes.values())
     audits, done = sum(len(run.verdicts) for run in runs), itertools.count(1)
 
     def check(run: Run) -> Replayed:
-        hosts: list[Host] = [Inline()]
-        if pool.size > 1 and sizes[run.id] >= WORTH_A_PROCESS:
-            share = -(-pool.size * sizes[run.id] // max(sum(sizes.values()), 1))
-            hosts = [pool.host() for _ in range(max(min(share, len(run.opening.devices)), 1))]
-        policy, reader = policies[run.id], readers.get(run.id)
+        hosts, policy, reader = pool.hosts(run, all_ops), policies[run.id], readers.get(run.id)
         return replay(
             history, run, hosts, policy, lambda: progress(next(done), audits), reader=reader
         )

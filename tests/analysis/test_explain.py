@@ -7,7 +7,7 @@ from blake3 import blake3
 
 import opledger
 from opledger.analysis.explain import LINEAGE, Part, explain
-from opledger.audit import Pool
+from opledger.audit import Pool, verify
 from opledger.audit.parents import read_parents
 from opledger.storage import layout
 from opledger.storage.identity import trusted_keys
@@ -203,7 +203,7 @@ def test_other_processes_give_the_same_parts(tmp_path, monkeypatch):
     sim = Labelled(tmp_path, 3, rng := random.Random(1))
     random_run(sim, rng)
     ledger = opledger.open(tmp_path)
-    monkeypatch.setattr("opledger.analysis.explain.WORTH_A_PROCESS", 0)
+    monkeypatch.setitem(verify.__globals__, "WORTH_A_PROCESS", 0)
     last = ledger.checkpoints[-1]
     assert explain([ledger.history], last, Pool(2)) == ledger.explain(last.checkpoint)
 
