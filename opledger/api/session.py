@@ -206,7 +206,8 @@ def _audit_when_due(
             try:
                 if due := due or schedule.due(wanted):
                     verdicts, due = audits.audit(*due), None
-                    if schedule.done(verdicts[-1]) or any(map(schedule.violated, verdicts)):
+                    schedule.done(verdicts[-1])
+                    if any(map(schedule.violated, verdicts)):
                         stop()
                 worked = time.monotonic()
             except UnreachableError:

@@ -57,12 +57,11 @@ class Schedule:
         self._last, self._until = now, max(time.time_ns() // 1000, wanted)
         return self._until, min(requests, default=PATIENCE * 1_000_000)
 
-    def done(self, verdict: Verdict) -> bool:
-        """Tell those who asked. Returns whether the policy now stops the run."""
+    def done(self, verdict: Verdict) -> None:
+        """Tell those who asked."""
         if verdict.closing:
             self._desk.take()
         self._desk.reply(verdict.number)
-        return self.violated(verdict)
 
     def violated(self, verdict: Verdict) -> bool:
         """A limit that can no longer be checked counts, unless a restart or a wait may help."""

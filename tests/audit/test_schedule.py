@@ -126,11 +126,14 @@ def test_a_failure_to_record_or_audit_stops_a_block_if_the_policy_says_so(
     def fail(*_):
         raise OSError("No space left on device")
 
+    def block():
+        monkeypatch.setattr(part, method, fail)  # Any sooner, it could stop the block's start.
+        return is_interrupted(30 if stops else 1)
+
     Path("policy.toml").write_text(f"stop_on_violation = {str(stops).lower()}")
-    monkeypatch.setattr(part, method, fail)
     recording = api.record(policy="policy.toml", audit_every="0.1s")
     with pytest.raises(error, match="No space left"), recording:
-        interrupted = is_interrupted(30 if stops else 1)
+        interrupted = block()
     assert interrupted == stops
 
 
