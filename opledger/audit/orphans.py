@@ -71,7 +71,6 @@ def _saves(store: Store, run: Run, rank: int, length: int) -> Iterator[tuple[int
                 length = seal.saved if 0 <= seal.saved < length else 0
                 continue
             page = Page(sealed_segment(store, seal))
-            for row, detail in page.rows_with(lambda detail: isinstance(detail, Save)):
-                assert isinstance(detail, Save)
+            for row, detail in page.rows_with(Save):
                 yield int(page.segment.time[row]), detail
             length = length - 1 if page.segment.time.min(initial=taken + 1) > taken else 0

@@ -92,9 +92,8 @@ class Enforcer:
         for load, holders in loads if allowed is not None else ():
             names = {load.digest, *(name for c in holders for name in (c.name, c.run))} - {""}
             if names.isdisjoint([*(allowed or ()), self._run]):
-                source = load.path or ("a buffer" if load.file else "outside PyTorch")
                 known = f", with the hash {load.digest}," * bool(load.file)
-                message = f"What was loaded from {source}{known} is no allowed parent"
+                message = f"What was loaded from {load.origin}{known} is no allowed parent"
                 yield load.digest, Finding("policy-parent", message)
 
     def _gaps(self, conclusion: Conclusion, closing: bool) -> Iterator[tuple[str, Finding]]:

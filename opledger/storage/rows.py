@@ -113,6 +113,11 @@ class Load(Struct, frozen=True, tag="load"):
     def digest(self) -> str:
         return self.file.digest if self.file else ""
 
+    @property
+    def origin(self) -> str:
+        """Where it came from, in words."""
+        return self.path or ("a buffer" if self.file else "outside PyTorch")
+
 
 class Rename(Struct, frozen=True, tag="rename"):
     old: str

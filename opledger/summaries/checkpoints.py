@@ -173,7 +173,7 @@ class Checkpoints:
             for each in (*self._by_digest.get(digest, []), *others(digest))
         )
         progress.loads.append((load, found))
-        path = load.path or ("a buffer" if load.file else "outside PyTorch")
+        path = load.origin
         if not found:
             self._unknown += 1
             if self._unknown <= MAX_SOURCES + 1:  # More would change nothing.

@@ -146,8 +146,8 @@ class Device:
             self._uses |= page.uses()
             if self._checker and (finding := self._checker.feed(page.segment)):
                 diverged[self._rank], self._checker = finding, None
-            for row, detail in page.rows_with(lambda detail: isinstance(detail, FileEvent)):
-                assert isinstance(detail, FileEvent)
+            detail: FileEvent
+            for row, detail in page.rows_with(FileEvent):
                 seq, time = page.segment.first + row, int(page.segment.time[row])
                 calls = self._calls.counts_before(seq) if isinstance(detail, Save) else {}
                 events[self._rank, seq] = Event(time, self._rank, seq, detail, calls)

@@ -4,7 +4,8 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from typing import NamedTuple
+from types import UnionType
+from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -14,6 +15,8 @@ from opledger.storage.drain import Ints
 from opledger.storage.rows import Call, Detail, Note, Phase
 from opledger.storage.segment import Segment
 from opledger.summaries.measure import Flops, flops_of, merge
+
+D = TypeVar("D", bound=Detail)
 
 _PAGES = 256
 """Segments in memory, however few ops they hold."""
@@ -52,11 +55,12 @@ class Page:
             if len(part)
         }
 
-    def rows_with(self, wanted: Callable[[Detail], bool]) -> Iterator[tuple[int, Detail]]:
+    def rows_with(self, kind: type[D] | UnionType) -> Iterator[tuple[int, D]]:
+        """The rows whose details are of a kind."""
         segment = self.segment
-        chosen = np.array([wanted(d) for d in segment.details], np.bool_)[segment.detail]
+        chosen = np.array([isinstance(d, kind) for d in segment.details], np.bool_)[segment.detail]
         rows, details = segment.detail_rows[chosen].tolist(), segment.detail[chosen].tolist()
-        return ((row, segment.details[at]) for row, at in zip(rows, details, strict=True))
+        return ((row, cast(D, segment.details[at])) for row, at in zip(rows, details, strict=True))
 
     def uses(self) -> set[tuple[str, str]]:
         """What a policy may allow or not. Integers count as a dtype only in tensor math."""

@@ -214,9 +214,7 @@ class Sweeper:
             if from_all.any():
                 last = first + int(np.flatnonzero(from_all)[-1])
                 swept.needed[stream] = {max({last} | swept.needed.get(stream, set()))}
-        for row, detail in page.rows_with(lambda detail: isinstance(detail, Load)):
-            if hit[row] and isinstance(detail, Load):
-                swept.loads.add(detail.digest)
+        swept.loads.update(load.digest for row, load in page.rows_with(Load) if hit[row])
 
 
 def _numbers(bitmap: BitMap64) -> Ints:

@@ -21,8 +21,7 @@ class Inspector:
             self._rows.append(Kernel("", "", "the imported job", False))
 
     def feed(self, index: int, page: Page) -> None:
-        rows = page.rows_with(lambda detail: isinstance(detail, Kernel | HiddenMath))
-        self._rows += [detail for _, detail in rows if isinstance(detail, Kernel | HiddenMath)]
+        self._rows += [detail for _, detail in page.rows_with(Kernel | HiddenMath)]
 
     def news(self) -> dict[Kernel | HiddenMath, BitMap]:
         new, self._told = self._rows[self._told :], len(self._rows)

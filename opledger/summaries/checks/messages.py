@@ -32,8 +32,7 @@ class Inspector(Holder):
                 for call, count in zip(calls.kinds, counts, strict=False):
                     self._counts["calls"] += count * (call.kind != "barrier")
                     self._counts["comparable_calls"] += count * (call.kind in COMPARABLE)
-        for row, message in page.rows_with(lambda detail: isinstance(detail, Message)):
-            assert isinstance(message, Message)
+        for row, message in page.rows_with(Message):
             stream, seq, found = message.stream, message.seq, None
             if stream in self._calls and 0 <= seq < first + row:
                 if seq >= first and stream in page.calls:

@@ -44,7 +44,7 @@ class Inspector:
         if not self._is_on:
             return
         segment = page.segment
-        rows = list(page.rows_with(lambda detail: isinstance(detail, Pace | SpotCheck)))
+        rows = list(page.rows_with(Pace | SpotCheck))
         self._checkable += flops_of(segment, np.flatnonzero(segment.checkable)).total
         products = segment.in_category(Category.TENSOR_MATH) & (segment.flops > 0)
         self._unsampled.update(segment.op.counts(products & ~segment.checkable))
