@@ -22,7 +22,7 @@ import msgspec
 
 import opledger
 from benchmarks.ledgers import large_ledger
-from benchmarks.parts import run_parts
+from benchmarks.parts import Figure, run_parts
 
 BY_OP = "select op, sum(flops) as flops from ops group by op"
 STEPS = 800
@@ -110,14 +110,14 @@ def observer():
             record_both(folder)
         trace, ledger = folder / "trace.json", opledger.open(folder / "ledger")
         ops = ledger.sql("select count(*) from ops")[0][0].as_py()
-        print(f"  {ops:,} ops, {trace.stat().st_size / 1e6:,.0f} MB of JSON")
+        yield Figure(f"{ops:,} ops", f"{trace.stat().st_size / 1e6:,.0f} MB of JSON")
         peers = {
             "simdjson, in pieces": lambda: parse_in_pieces(trace),
             "msgspec, two fields": lambda: msgspec.json.decode(trace.read_bytes(), type=Trace),
         }
         seconds = {name: timed(read, 3) for name, read in peers.items()}
         for name, spent in seconds.items():
-            print(f"  {name:28} {spent:7.3f} s")
+            yield Figure(name, f"{spent:.3f} s")
         ours = {
             "open and query": lambda: opledger.open(folder / "ledger").sql(BY_OP),
             "query, once it is open": lambda: ledger.sql(BY_OP),
@@ -125,7 +125,7 @@ def observer():
         for name, ask in ours.items():
             spent = timed(ask, 9)
             ratio = min(seconds.values()) / spent
-            print(f"  {name:28} {spent:7.3f} s: {ratio:.0f} times faster (must reach 100)")
+            yield Figure(name, f"{spent:.3f} s, {ratio:.0f} times faster", ratio >= 100)
 
 
 def large():
@@ -133,15 +133,16 @@ def large():
         (run,) = opledger.open(folder).sql("from runs").to_pylist()
         seconds, memory, out = command("sql", folder, BY_OP, "--json")
         assert sum(row["flops"] for row in json.loads(out)) == run["flops"]
-        print(f"  {run['ops']:,} ops: {seconds:.1f} s (must reach 10), {memory} MiB (2,000)")
+        met = seconds <= 10 and memory << 20 <= 2e9
+        yield Figure(f"{run['ops']:,} ops", f"{seconds:.1f} s, {memory} MiB", met)
         seconds, memory, _ = command(
             "sql", folder, BY_OP.replace("group", "where device = 3 group")
         )
-        print(f"  one device of {run['devices']}: {seconds:.1f} s, {memory} MiB")
+        yield Figure(f"one device of {run['devices']}", f"{seconds:.1f} s, {memory} MiB")
         unchecked = f"import polars as pl; pl.scan_ipc('{folder}/ops').group_by('op')"
         unchecked += ".agg(pl.col('flops').sum()).collect(engine='streaming')"
         seconds = timed(lambda: subprocess.run([sys.executable, "-c", unchecked], check=True), 1)
-        print(f"  Polars on the files, with no check: {seconds:.1f} s")
+        yield Figure("Polars on the files, with no check", f"{seconds:.1f} s")
 
 
 def others():
@@ -155,7 +156,7 @@ def others():
             "explain": ("explain", folder, 20),
         }.items():
             seconds, memory, _ = command(*args)
-            print(f"  {title:26} {seconds:5.1f} s, {memory:4} MiB in its main process")
+            yield Figure(title, f"{seconds:.1f} s, {memory} MiB in its main process")
 
 
 if __name__ == "__main__":

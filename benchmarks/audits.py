@@ -18,7 +18,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks import cluster_simulator
-from benchmarks.parts import run_parts
+from benchmarks.parts import Figure, run_parts
 from opledger.audit import Charter, Coordinator, open_run
 from opledger.graph import Category, Count, Form
 from opledger.node import Notary
@@ -125,10 +125,8 @@ def devices():
     counts = [int(n) for n in os.environ.get("DEVICES", "8,128,1024,10240,100000").split(",")]
     results = [cluster_simulator.measure(count) for count in counts]
     for count, (sent, seconds, memory, rounds) in zip(counts, results, strict=True):
-        print(
-            f"  {count:7,} devices: {sent:,} bytes from a device (must reach 4,000), "
-            f"{seconds:.3f} s (30), {memory >> 20:,} MiB (2,000), {rounds} rounds"
-        )
+        text = f"{sent:,} bytes from one, {seconds:.3f} s, {memory >> 20:,} MiB, {rounds} rounds"
+        yield Figure(f"{count:,} devices", text, sent <= 4000 and seconds <= 30 and memory <= 2e9)
     plot(counts, results)
 
 
@@ -169,10 +167,9 @@ def sweep():
         whole = job.audit()
         job.close()
     ops = 5000 * STEP / 1e6
-    print(
-        f"  {ops / sum(spent):.1f} million ops a second with reading them back (must reach 5), "
-        f"and {ops / whole:.1f} for the whole audit"
-    )
+    rate = ops / sum(spent)
+    yield Figure("with reading ops back", f"{rate:.1f} million a second", rate >= 5)
+    yield Figure("the whole audit", f"{ops / whole:.1f} million a second")
 
 
 def history():
@@ -183,9 +180,8 @@ def history():
             seconds.append(job.audit())
         job.close()
     early, late = (statistics.median(seconds[n - 6 : n + 5]) * 1e3 for n in (10, 1000))
-    print(
-        f"  10th {early:.1f} ms, 1,000th {late:.1f} ms: {late / early:.2f} times (must reach 1.5)"
-    )
+    text = f"{early:.1f} and {late:.1f} ms, {late / early:.2f} times"
+    yield Figure("10th and 1,000th audit", text, late <= 1.5 * early)
 
 
 def verify():
@@ -221,10 +217,11 @@ def verify():
             time.sleep(0.1)
         assert command.returncode == 0
         seconds = time.perf_counter() - start
-        print(
-            f"  {ops / 1e6:.0f} million ops on {len(allowed)} cores: {seconds:.1f} s, "
-            f"{ops / seconds / len(allowed) / 1e6:.1f} million a second per core (must reach 2), "
-            f"{peak >> 20} MiB (1,000)"
+        rate = ops / seconds / len(allowed) / 1e6
+        yield Figure(
+            f"{ops / 1e6:.0f} million ops on {len(allowed)} cores",
+            f"{seconds:.1f} s, {rate:.1f} million a second per core, {peak >> 20} MiB",
+            rate >= 2 and peak <= 1e9,
         )
     shutil.rmtree(folder)
 

@@ -13,7 +13,7 @@ import torch
 import transformers
 
 import opledger
-from benchmarks.parts import run_parts
+from benchmarks.parts import Figure, run_parts
 from opledger.graph.spot import Sample, judge
 from opledger.recorder.pytorch.spot import sampler
 from opledger.recorder.pytorch.state.snapshots import Snapshots
@@ -75,11 +75,10 @@ def alarms():
                 honest_work(dtype, tokens)
     sampler.Sampler._sample = original
     for name, found in judged.items():
-        print(
-            f"  {name:8} {sum(each.is_wrong for each in found)} false alarms (must reach 0) in "
-            f"{len(found):,} samples of {sum(each.entries for each in found):,} entries; the "
-            f"closest was at {max(each.excess for each in found):.2f} of the limit"
-        )
+        wrong, entries = sum(f.is_wrong for f in found), sum(f.entries for f in found)
+        text = f"{wrong} false alarms in {len(found):,} samples of {entries:,} entries"
+        closest = max(each.excess for each in found)
+        yield Figure(name, f"{text}, the closest at {closest:.2f} of the limit", not wrong)
 
 
 def faults():
@@ -95,7 +94,8 @@ def faults():
             )
             named = {(f["code"], *f["devices"]) for f in result.json["findings"]}
             shown = "; ".join(" ".join(map(str, each)) for each in sorted(named))
-            print(f"  {fault:18} {shown or 'passed'}")
+            blamed = {tuple(devices) for _, *devices in named}
+            yield Figure(fault, shown or "passed", blamed == (set() if fault == "none" else {(1,)}))
 
 
 def cost():
@@ -129,7 +129,7 @@ def cost():
             seconds, checks = time.perf_counter() - start, spent.total()
             share = checks / (seconds - checks)
             parts = ", ".join(f"{name} {each * 1e3:.0f} ms" for name, each in spent.items())
-            print(f"  step {step}: {seconds:.1f} s, {parts}: {share:.2%} (must reach 1%)")
+            yield Figure(f"step {step}", f"{seconds:.1f} s, {parts}: {share:.2%}", share <= 0.01)
             spent.clear()
 
 

@@ -17,11 +17,11 @@ class Figure(NamedTuple):
     met: bool | None = None
 
 
-Part = Callable[[], Iterable[Figure] | None]
+Part = Callable[[], Iterable[Figure]]
 
 
 def run_parts(*parts: Part, skip: Container[str] = (), **named: Part) -> None:
-    """A part prints its figures or yields them. Exits with 1 if a yielded one missed its target.
+    """Print the figures that each part yields, and exit with 1 if one missed its target.
 
     `skip` names the parts whose outside data is absent.
     """
@@ -34,7 +34,7 @@ def run_parts(*parts: Part, skip: Container[str] = (), **named: Part) -> None:
             print(name + ": skipped, as its data is absent" * (name in skip), flush=True)
             if name in skip:
                 continue
-            for figure in by_name[name]() or ():
+            for figure in by_name[name]():
                 outcome = OUTCOMES[figure.met]
                 print(f"  {outcome:7} {figure.name}: {figure.value}", flush=True)
                 missed |= outcome == "MISSED"

@@ -21,7 +21,7 @@ import transformers
 from torch.profiler import ExecutionTraceObserver
 
 import opledger
-from benchmarks.parts import run_parts
+from benchmarks.parts import Figure, run_parts
 from opledger.audit import Charter, open_run
 from opledger.node import Notary
 from opledger.recorder import Recording
@@ -144,15 +144,14 @@ def compare(compiled, target):
         step = training_step(make(), batch, compiled)
         times = milliseconds(step, steps=20, rounds=7)
         plain, observer, ours = map(statistics.median, times.values())
-        print(
-            f"  {name:17} step {plain:5.2f} ms, observer +{observer - plain:5.2f}, opledger "
-            f"+{ours - plain:4.2f}: {(ours - plain) / (observer - plain):.2f} (must reach {target})"
-        )
+        share = (ours - plain) / (observer - plain)
+        text = f"step {plain:.2f} ms, observer +{observer - plain:.2f}, ours +{ours - plain:.2f}"
+        yield Figure(name, f"{text}: {share:.2f}", share <= target)
         torch.compiler.reset()
 
 
 def eager():
-    compare(False, 0.40)
+    return compare(False, 0.40)
 
 
 def compiled():
@@ -160,7 +159,7 @@ def compiled():
         import torch._inductor.config  # noqa: F401  So that each model is compiled only once.
     for what in ("the model alone", "with its optimizer"):
         print(f" {what}")
-        compare(what, 0.25)
+        yield from compare(what, 0.25)
 
 
 def size():
@@ -176,10 +175,9 @@ def size():
                 if way is observed:
                     files = [pa.Codec("zstd", 3).compress(data) for data in files]
                 sizes.append(sum(map(len, files)))
-        print(
-            f"  {name:17} observer {sizes[0] / 1e3:,.0f} kB after zstd, ledger "
-            f"{sizes[1] / 1e3:,.0f} kB: {sizes[0] / sizes[1]:.0f} times smaller (must reach 10)"
-        )
+        theirs, ours = sizes
+        text = f"observer {theirs / 1e3:,.0f} kB after zstd, ledger {ours / 1e3:,.0f} kB"
+        yield Figure(name, f"{text}: {theirs / ours:.0f} times smaller", theirs >= 10 * ours)
 
 
 def distilgpt2():
@@ -192,13 +190,12 @@ def distilgpt2():
     )
     plain, ours = map(statistics.median, times.values())
     spread = statistics.stdev(times["plain"]) / plain
-    print(
-        f"  step {plain:.0f} ms, recorded {ours:.0f}: {ours / plain - 1:+.1%}, noise {spread:.1%}"
-    )
+    yield Figure(f"a step of {plain:.0f} ms", f"{ours / plain - 1:+.1%}, noise {spread:.1%}")
     config.update({"n_embd": 24, "vocab_size": 128})
     tiny = training_step(transformers.AutoModelForCausalLM.from_config(config), TOKENS)
     before, after = map(statistics.median, milliseconds(tiny, 20, 7, ways).values())
-    print(f"  its ops add {after - before:.2f} ms: {(after - before) / plain:.2%} (must reach 1%)")
+    added = after - before
+    yield Figure("its ops add", f"{added:.2f} ms, {added / plain:.2%}", added <= 0.01 * plain)
 
 
 def notary():
@@ -223,12 +220,12 @@ def notary():
                 for _ in range(80):
                     step()
     rate = statistics.median(count / spent for count, spent in zip(ops, seconds, strict=True))
-    print(f"  {rate / 1e6:.1f} million ops a second, in segments of {ops[0]:,} (must reach 1)")
+    yield Figure(f"segments of {ops[0]:,}", f"{rate / 1e6:.1f} million ops a second", rate >= 1e6)
 
 
 def memory():
     """Recorder, notary and coordinator in one process, with a save every 250,000 ops or so."""
-    weights, shapes = torch.ones(8, 8), 0
+    weights, shapes, held = torch.ones(8, 8), 0, {}
     with tempfile.TemporaryDirectory() as folder, opledger.record(folder):
         for million in range(1, 11):
             for _ in range(4):
@@ -237,7 +234,9 @@ def memory():
                     for _ in range(83):
                         weights = (weights @ weights).tanh_().mul(0.1)
                 torch.save(weights, f"{folder}/weights.pt")
-            print(f"  {million:2} million ops: {psutil.Process().memory_info().rss >> 20} MiB")
+            held[million] = psutil.Process().memory_info().rss >> 20
+    text = f"{held[1]}, {held[3]} and {held[10]} MiB"
+    yield Figure("after 1, 3 and 10 million ops", text, held[10] <= 1.05 * held[3])
 
 
 if __name__ == "__main__":

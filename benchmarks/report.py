@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 from benchmarks.ledgers import SLOW_RANK, large_ledger
-from benchmarks.parts import run_parts
+from benchmarks.parts import Figure, run_parts
 from tests.analysis.report.logs import seal_cluster
 
 
@@ -34,10 +34,9 @@ def ops():
         alone, _ = timed("verify", ledger, "--trust", key)
     assert said["ok"], said["findings"]
     assert {each["device"] for each in said["stragglers"]} <= {SLOW_RANK}
-    print(
-        f"  {said['runs'][0]['ops'] / 1e6:.0f} million ops: {seconds:.1f} s (must reach 30), "
-        f"{size:.2f} MB (5). `verify` alone takes {alone:.1f} s"
-    )
+    millions = f"{said['runs'][0]['ops'] / 1e6:.0f} million ops"
+    yield Figure(millions, f"{seconds:.1f} s, and `verify` alone {alone:.1f} s", seconds <= 30)
+    yield Figure("its page", f"{size:.2f} MB", size < 5)
 
 
 def devices():
@@ -46,7 +45,7 @@ def devices():
         seal_cluster(ledger, 10_000, slow=7321)
         seconds, size, said = report(ledger)
     assert [each["device"] for each in said["stragglers"]] == [7321]
-    print(f"  10,000 devices: {seconds:.1f} s, {size:.2f} MB")
+    yield Figure("10,000 devices", f"{seconds:.1f} s, {size:.2f} MB")
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from pyarrow import fs
 
+from benchmarks.parts import Figure, run_parts
 from opledger.audit import verify
 from opledger.storage.identity import trusted_keys
 from opledger.storage.store import Store
@@ -48,10 +49,9 @@ def download(relay, ledger, folder, like):
     return time.perf_counter() - start
 
 
-def main():
-    print("runs devices files requests  folder      S3  download and verify")
+def s3():
     with tempfile.TemporaryDirectory() as scratch:
-        os.environ |= {"XDG_CONFIG_HOME": scratch, "AWS_EC2_METADATA_DISABLED": "true"}
+        os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
         with seaweed() as port:
             relay = Relay(port)
             os.environ |= relay.environment
@@ -65,9 +65,12 @@ def main():
                 copied += seconds(f"{folder}-copy")
                 relay.requests.clear()
                 remote, files = seconds(ledger), len(Store(folder).files(""))
-                counts = f"{shape[0]:4} {shape[1]:7} {files:5} {len(relay.requests):8}"
-                print(f"{counts} {local:5.2f} s {remote:5.2f} s {copied:5.2f} s", flush=True)
+                yield Figure(
+                    f"{shape[0]} runs of {shape[1]} devices, {files} files",
+                    f"folder {local:.2f} s, S3 {remote:.2f} s in {len(relay.requests)} requests, "
+                    f"download and verify {copied:.2f} s",
+                )
 
 
 if __name__ == "__main__":
-    main()
+    run_parts(s3)

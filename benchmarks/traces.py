@@ -1,21 +1,24 @@
-"""The figures in docs/traces.md. From the repository's root: python -m benchmarks.traces [FOLDER]
+"""What importing and exporting traces costs. Each measurement is a process of its own.
 
-PyTorch's own observer writes a trace of 1 GB, which is kept if a folder is given. Each measurement
-is a process of its own. Exits with 1 if a target is missed.
+python -m benchmarks.traces [trace] [dumps]
 """
 
 import gzip
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
+from benchmarks.parts import Figure, run_parts
 from tests.analysis.traces.made import save_dumps
 
 GB = 10**9
+COMMAND = ("-m", "opledger")
 
 PEERS = {
     "json.load": "import json; json.load(open(FILE))",
@@ -54,30 +57,49 @@ def observe(file: Path) -> None:
     file.with_suffix(".flops").write_text(str(flops))
 
 
-def measure(name: str, *command: object, status: int = 0) -> tuple[float, int, bytes]:
+def measure(*arguments: object, status: int = 0) -> tuple[float, int, bytes]:
+    """The seconds, peak bytes and output of Python with these arguments."""
     start = time.perf_counter()
-    child = subprocess.Popen([sys.executable, *map(str, command)], stdout=subprocess.PIPE)
+    child = subprocess.Popen([sys.executable, *map(str, arguments)], stdout=subprocess.PIPE)
     output = child.stdout.read()
     _, ended, usage = os.wait4(child.pid, 0)
-    seconds, memory = time.perf_counter() - start, usage.ru_maxrss << 10
-    assert os.waitstatus_to_exitcode(ended) == status, name
-    print(f"{name:48} {seconds:6.1f} s {memory / 1e6:8,.0f} MB", flush=True)
-    return seconds, memory, output
+    assert os.waitstatus_to_exitcode(ended) == status, arguments
+    return time.perf_counter() - start, usage.ru_maxrss << 10, output
 
 
-def prepare(folder: Path) -> tuple[Path, Path]:
-    plain, packed = folder / "trace.json", folder / "trace.json.gz"
-    if not packed.exists():
-        # In a process of its own: a child's peak memory starts at its parent's.
-        code = f"from benchmarks.traces import *; observe(Path({str(plain)!r}))"
-        subprocess.run([sys.executable, "-c", code], check=True)
+def cost(seconds: float, memory: int) -> str:
+    return f"{seconds:.1f} s, {memory / 1e6:,.0f} MB"
+
+
+def trace() -> Iterator[Figure]:
+    """PyTorch's own observer writes it."""
+    with tempfile.TemporaryDirectory() as scratch:
+        plain, packed = Path(scratch, "trace.json"), Path(scratch, "trace.json.gz")
+        # Not in this process: a child's peak memory starts at its parent's.
+        measure("-c", f"from benchmarks.traces import *; observe(Path({str(plain)!r}))")
         with plain.open("rb") as source, gzip.open(packed, "wb", 1) as target:
-            target.writelines(iter(lambda: source.read(1 << 20), b""))
-    return plain, packed
+            shutil.copyfileobj(source, target)
+        expected = int(plain.with_suffix(".flops").read_text())
+        for file in (plain, packed):
+            ledger = Path(scratch, file.suffix)
+            seconds, memory, output = measure(
+                *COMMAND, "import", file, "--ledger", ledger, "--json"
+            )
+            found = json.loads(output)
+            assert found["flops_by_category"]["tensor_math"] == expected
+            name = f"{file.name} of {file.stat().st_size / 1e6:,.0f} MB"
+            yield Figure(name, cost(seconds, memory), memory <= GB)
+        size = sum(file.stat().st_size for file in ledger.rglob("*") if file.is_file())
+        yield Figure("the ledger", f"{found['ops']:,} ops in {size / 1e6:.1f} MB")
+        for name, code in PEERS.items():
+            yield Figure(name, cost(*measure("-c", f"FILE = {str(plain)!r}; {code}")[:2]))
+        target = Path(scratch, "perfetto.json.gz")
+        spent = cost(*measure(*COMMAND, "export", ledger, "-o", target)[:2])
+        yield Figure("export", f"{spent}, for a file of {target.stat().st_size / 1e6:.1f} MB")
 
 
-def dumps(folder: Path) -> tuple[object, ...]:
-    """The command that imports a made-up job in which one rank never comes to the last call."""
+def dumps() -> Iterator[Figure]:
+    """A made-up job in which one rank never comes to the last call."""
     groups = {"0": list(range(256))} | {
         str(1 + n): list(range(8 * n, 8 * n + 8)) for n in range(32)
     }
@@ -86,39 +108,11 @@ def dumps(folder: Path) -> tuple[object, ...]:
         + [("0", "all_reduce", False)] * (rank != 77)
         for rank in range(256)
     ]
-    files = save_dumps(folder / "dumps", groups, calls)
-    return "-m", "opledger", "import", files, "--ledger", folder / "stalled"
-
-
-def main(folder: Path, scratch: Path) -> bool:
-    plain, packed = prepare(folder)
-    os.environ["XDG_CONFIG_HOME"] = str(scratch)
-    print(f"A trace of {plain.stat().st_size / 1e6:,.0f} MB")
-    met, times = True, []
-    for file in (plain, packed):
-        ledger = scratch / file.suffix
-        command = ("-m", "opledger", "import", file, "--ledger", ledger, "--json")
-        seconds, memory, output = measure(f"opledger import {file.name}", *command)
-        found = json.loads(output)
-        expected = int(plain.with_suffix(".flops").read_text())
-        assert found["flops_by_category"]["tensor_math"] == expected
-        met &= memory <= GB
-        times.append(seconds)
-    size = sum(file.stat().st_size for file in ledger.rglob("*") if file.is_file())
-    print(f"  {found['ops']:,} ops, in a ledger of {size / 1e6:.1f} MB")
-    for name, code in PEERS.items():
-        seconds, _, _ = measure(name, "-c", f"FILE = {str(plain)!r}; {code}")
-        print(f"  the import takes {times[0] / seconds:.2f} times as long")
-    target = scratch / "perfetto.json.gz"
-    measure("opledger export", "-m", "opledger", "export", ledger, "-o", target)
-    print(f"  {target.stat().st_size / 1e6:.1f} MB")
-    measure("opledger import, 256 dumps of 500 calls", *dumps(scratch), status=1)
-    print(f"Importing 1 GB in 1 GB of memory: {'met' if met else 'MISSED'}")
-    return met
+    with tempfile.TemporaryDirectory() as scratch:
+        files = save_dumps(Path(scratch, "dumps"), groups, calls)
+        spent = measure(*COMMAND, "import", files, "--ledger", Path(scratch, "ledger"), status=1)
+    yield Figure("256 dumps of 500 calls", cost(*spent[:2]))
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as temporary:
-        kept = Path(sys.argv[1] if sys.argv[1:] else temporary)
-        kept.mkdir(exist_ok=True)
-        sys.exit(not main(kept, Path(temporary)))
+    run_parts(trace, dumps)
