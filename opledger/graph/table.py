@@ -27,6 +27,12 @@ PARAMETERS = frozenset(
 )
 """The schema names of the non-tensor arguments that belong in a form."""
 
+ZIPPED = tuple(
+    f"aten._{start}"
+    for start in ("foreach_", "amp_foreach_", "fused_adam", "fused_adagrad", "fused_sgd")
+)
+"""How the names begin of the ops on lists that are counted as one op for each index."""
+
 RULES = tuple(
     rule
     for part in (matrix, convolution, attention, recurrent, elementwise, reduction, movement)

@@ -5,11 +5,11 @@ from typing import Any
 
 from opledger.graph.builder import Builder, Value, values_in
 from opledger.graph.form import TensorSpec
+from opledger.graph.table import ZIPPED
 
 INLINED = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
 """Higher-order ops that run their graph once, on the tensors that follow it."""
 
-_ZIPPED = ("_foreach_", "_amp_foreach_", "_fused_adam", "_fused_adagrad", "_fused_sgd")
 _NO_NODE = ("aten.sym_", "aten._assert_", "profiler.")
 
 
@@ -24,7 +24,7 @@ def add_call(
     if op.startswith(_NO_NODE) and not results:
         return [], {}
     items = arguments.get("self")
-    if not (op.removeprefix("aten.").startswith(_ZIPPED) and isinstance(items, list)):
+    if not (op.startswith(ZIPPED) and isinstance(items, list)):
         return builder.node(op, arguments, results, name), {}
 
     # One node for each index, or the table could not count it.

@@ -8,7 +8,7 @@ import torch
 from torch._ops import OpOverload
 
 from opledger.graph import PARAMETERS, Category
-from opledger.graph.table import find_rule
+from opledger.graph.table import ZIPPED, find_rule
 
 
 def _aten(names: str) -> frozenset[str]:
@@ -64,13 +64,6 @@ _ONLY_IN_TRAINING = _aten(
 _DESTINATIONS = {"fsdp.all_gather_copy_in": "all_gather_output"}
 """An argument of which an op fills the part that it returns first."""
 
-_ZIPPED = (
-    "aten._foreach_",
-    "aten._amp_foreach_",
-    "aten._fused_adam",
-    "aten._fused_adagrad",
-    "aten._fused_sgd",
-)
 
 _WHOLE = ("aten.fbgemm_linear", "aten.quantized_")
 """Composite ops whose products are not ops of their own."""
@@ -131,7 +124,7 @@ def kind_of(func: OpOverload) -> Kind:
         return Kind.SILENT
     if op in _ALLOCATIONS:
         return Kind.ALLOCATION
-    return Kind.ZIPPED if op.startswith(_ZIPPED) else Kind.PLAIN
+    return Kind.ZIPPED if op.startswith(ZIPPED) else Kind.PLAIN
 
 
 def _is_composite(func: OpOverload) -> bool:
