@@ -1,7 +1,7 @@
 """What a specification is written in.
 
-Its rules are ordinary methods about one neuron. The interpreter calls them on numbers, and the
-compiler on stand-ins that record what is done to them. Each gives an `Algebra` for the expressions.
+Its rules are ordinary methods about one neuron. The compiler calls them on stand-ins that record
+what is done to them, and the tests' interpreter on numbers. Each gives its own `Algebra`.
 """
 
 import contextlib
