@@ -1,4 +1,4 @@
-"""Whether a FLOP limit could be checked: a figure that leaves compute out passes none.
+"""Whether a policy's limits could be checked: a figure or a log that leaves work out passes none.
 
 This is judged from the signed verdicts whenever they are read, and is no part of them, because a
 figure may be declared after the run has closed.
@@ -39,13 +39,23 @@ _CAUSES = {
         "unclaimed-flops",
         "would be above it with the unclaimed FLOPs. Apply the limit to the ceiling",
     ),
-    "imported": ("imported", "is unknown, since an import has no checkpoints. Set max_run_flops"),
+    "imported": ("imported", "is unknown, since an import has no saves, loads or kernel digests"),
+    "stale-parent": ("stale-parent", "lacks a larger figure that has since been declared for it"),
 }
 """For each, the gap by which a policy accepts it, and what it does to a figure."""
 
+_UNSEEN = {"child-process", "nothing-recorded"}
+_RULES = {
+    **dict.fromkeys(
+        ("allowed_ops", "allowed_dtypes", "inference_only"), (*_UNSEEN, "unrecorded", "lost")
+    ),
+    **dict.fromkeys(("allowed_parents", "allowed_kernels"), (*_UNSEEN, "imported")),
+}
+"""The causes for which a log may lack what would break a rule."""
+
 
 class Shortfall(NamedTuple):
-    """Why a figure may be too low. `on` is `run`, `ceiling` or `lineage`."""
+    """Why a limit cannot be checked. `on` is `run`, `ceiling`, `lineage` or the key of a rule."""
 
     on: str
     cause: str
@@ -65,11 +75,14 @@ class Shortfall(NamedTuple):
 def shortfalls(
     policy: Policy, checkpoints: Iterable[Checkpoint], gaps: Sequence[Gap], lost: bool = False
 ) -> Iterator[Shortfall]:
-    """Of the figures that a policy limits. `gaps` are the run's, and `lost` a log with no end."""
+    """Of all that a policy limits. `gaps` are the run's, and `lost` a log with no end."""
     own = {gap.code for gap in gaps if not gap.subject.startswith(PARENT)}
+    own.update(["lost"] * lost)
+    for key, causes in _RULES.items():
+        if getattr(policy, key) not in (None, False):
+            yield from (Shortfall(key, cause) for cause in sorted(own.intersection(causes)))
     if policy.max_run_flops is not None:
-        causes = sorted(own & {*UNCOUNTED, "nothing-recorded"}) + ["lost"] * lost
-        yield from (Shortfall("run", cause) for cause in causes)
+        yield from (Shortfall("run", c) for c in sorted(own & {*UNCOUNTED, *_UNSEEN, "lost"}))
     if (limit := policy.max_checkpoint_flops) is None:
         return
     on = "lineage" if policy.limit_applies_to == "lineage" else "ceiling"
@@ -98,6 +111,8 @@ def unaccepted(policy: Policy, found: Iterable[Shortfall]) -> list[Shortfall]:
 
 def unchecked(policy: Policy, shortfall: Shortfall) -> Finding:
     on, cause, saved = shortfall
+    if on in _RULES:
+        return limit_unchecked(policy, on, "the record of the run", cause)
     key = "max_run_flops" if on == "run" else "max_checkpoint_flops"
     figure = "the run's total" if on == "run" else f"the {on} of any checkpoint"
     if saved:

@@ -7,6 +7,7 @@ from opledger.analysis.report.contents import gather
 from opledger.analysis.report.page import render
 from opledger.analysis.report.verdict import Basis, headline
 from opledger.audit import Report
+from opledger.audit.late import with_late_gaps
 from opledger.audit.samples import with_samples
 from opledger.cli.output import replacing
 from opledger.cli.terminal import out, print_json, say
@@ -34,7 +35,8 @@ def write_report(
 
     def verify(**more: Any) -> Report:
         report = verify_with_progress(store, keys, **options, **more)
-        return report if samples is None else with_samples(report, store, samples)
+        report = report if samples is None else with_samples(report, store, samples)
+        return with_late_gaps(report, options["policy"])
 
     with replacing(output, store) as file:
         contents = gather(store, basis, verify)

@@ -11,6 +11,7 @@ from msgspec.structs import asdict
 from threadpoolctl import threadpool_limits
 
 from opledger.audit import Report, RunState, verify
+from opledger.audit.late import with_late_gaps
 from opledger.audit.parents import read_parents
 from opledger.audit.samples import with_samples
 from opledger.audit.verify import RunReport
@@ -65,6 +66,7 @@ def verify_ledger(
         report = verify_with_progress(store, keys, **options)
     if samples is not None:
         report = with_samples(report, store, samples)
+    report = with_late_gaps(report, options["policy"])
     if json:
         print_json(report_json(report))
     else:

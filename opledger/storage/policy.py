@@ -23,7 +23,8 @@ _HASH = re.compile(r"[0-9a-f]{64}")
 _CHECKPOINT = re.compile(r"([^/]+)(/[1-9][0-9]*)?")
 _MISSPELT_OP = re.compile(r"|.*::.*|torch\.ops\..*|aten\.\w+\.\w+")
 _BELOW_LIMITS = sorted(
-    {*UNCOUNTED, "unknown-ancestry", "nothing-recorded", "unclaimed-flops", "imported"}
+    UNCOUNTED
+    | {"unknown-ancestry", "nothing-recorded", "unclaimed-flops", "imported", "stale-parent"}
 )
 
 
@@ -41,7 +42,7 @@ class Policy(Struct, frozen=True, omit_defaults=True):
     inference_only: bool = False
     forbidden_gaps: tuple[str, ...] = ()
     accepted_gaps: tuple[str, ...] = ()
-    """Those with which a FLOP limit is held to the part of a figure that is known."""
+    """Those with which a limit is held only to what is known."""
     stop_on_violation: bool = False
     audit_every: float | None = None
 
@@ -218,7 +219,7 @@ _READERS: dict[str, Callable[[Any, str], Any]] = {
         _one_of(word, (*GAP_CODES, "all"), "kind of gap") for word in _words(value, key)
     ),
     "accepted_gaps": lambda value, key: tuple(
-        _one_of(word, _BELOW_LIMITS, "gap that keeps a FLOP limit from being checked")
+        _one_of(word, _BELOW_LIMITS, "gap that keeps a limit from being checked")
         for word in _words(value, key)
     ),
     "stop_on_violation": _switch,

@@ -6,9 +6,12 @@ from pathlib import Path
 import pytest
 
 from opledger.audit import Charter, Schedule
+from opledger.audit.parents import read_parents
 from opledger.errors import UsageError
+from opledger.storage.identity import trusted_keys
 from opledger.storage.policy import Policy, read_policy
 from opledger.storage.rows import Load, Note
+from tests.analysis.traces.made import save_dumps
 from tests.audit.test_ancestry import run
 from tests.audit.test_succession import succeed
 from tests.commands import opledger
@@ -68,7 +71,7 @@ def test_a_limit_fails_where_its_own_figure_leaves_compute_out(folder, case, on)
 
 
 def test_only_a_gap_that_matters_to_a_limit_can_be_accepted(folder):
-    with pytest.raises(UsageError, match="'all' is no gap that keeps a FLOP limit"):
+    with pytest.raises(UsageError, match="'all' is no gap that keeps a limit"):
         policy('accepted_gaps = "all"')
 
 
@@ -111,6 +114,43 @@ def test_unclaimed_flops_matter_only_if_they_could_put_a_lineage_over(folder, dr
 def test_a_run_that_recorded_nothing_is_not_under_its_limit(folder):
     Simulator("ledger", 1, policy=policy(LIMITS["run"])).close()
     assert codes() == ["unchecked-limit"]
+
+
+@pytest.mark.parametrize(
+    "rule", ["inference_only = true", "allowed_parents = []", LIMITS["ceiling"], LIMITS["run"]]
+)
+def test_dumps_that_list_no_computation_pass_no_limit_on_it(folder, rule):
+    policy(rule)
+    dumps = save_dumps(folder / "dumps", {"0": [0, 1]}, [[("0", "all_reduce", True)]] * 2)
+    result = opledger("import", dumps, "--policy", "policy.toml", "--json")
+    assert (result.status, result.json["ok"]) == (1, False)
+    assert set(codes()) == {"unchecked-limit"}
+
+
+@pytest.mark.parametrize(
+    ("text", "found"),
+    [
+        (LIMITS["ceiling"], ["unchecked-limit"]),
+        (LIMITS["ceiling"] + '\naccepted_gaps = "stale-parent"', []),
+        ('forbidden_gaps = "stale-parent"', ["policy-gap"]),
+    ],
+)
+def test_a_policy_sees_that_a_parents_own_ledger_has_raised_its_figure(folder, text, found):
+    parent = run("theirs", 1, [run("elsewhere", 1, name="download.pt")], "parent.pt")
+    opledger("declare-flops", "download.pt", "1", "--ledger", "theirs")
+    run("ledger", 1, [parent], parents=read_parents(["theirs"], trusted_keys()))
+    opledger("declare-flops", "download.pt", "1000", "--ledger", "theirs")
+    policy(text)
+    options = "--parents", "theirs", "--policy", "policy.toml"
+    assert codes(*options) == found
+    assert opledger("report", *options).status == bool(found)
+
+
+def test_a_policy_can_forbid_what_the_root_does_not_cover(folder):
+    sim = Simulator("ledger", 1)
+    roots = [sim.audit().root.hex(), sim.close().root.hex()]
+    policy('forbidden_gaps = "after-root"')
+    assert [codes("--root", r, "--policy", "policy.toml") for r in roots] == [["policy-gap"], []]
 
 
 def lose_a_machine(rules):

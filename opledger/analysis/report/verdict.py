@@ -68,7 +68,7 @@ def reasons(report: Report) -> list[str]:
     if any(map(is_violation, report.findings)):
         said.append("A policy or a declaration was broken.")
     if any(finding.code == UNCHECKED for finding in report.findings):
-        said.append("A FLOP limit could not be checked, as its figure leaves some compute out.")
+        said.append("A limit of a policy could not be checked, as some compute is left out.")
     if any(finding.code == "unknown-root" for finding in report.findings):
         said.append("The root that was given does not cover these runs.")
     unsound = {
