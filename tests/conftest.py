@@ -18,6 +18,7 @@ def private_environment(tmp_path_factory):
         patch.setenv("GLOO_SOCKET_IFNAME", "lo")
         patch.setenv("HF_HUB_OFFLINE", "1")
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        patch.setenv("AWS_CONFIG_FILE", "/dev/null")
         for name in ("FORCE_COLOR", "TTY_COMPATIBLE", "RAY_ADDRESS", "OPLEDGER_IDENTITY"):
             patch.delenv(name, raising=False)
         yield

@@ -1,5 +1,6 @@
 """A ledger under a prefix of an S3 bucket."""
 
+import configparser
 import contextlib
 import errno
 import functools
@@ -51,14 +52,17 @@ class Bucket:
             # As from a shell variable that is not set. Going on would send requests to AWS.
             raise UsageError(f"The option {name} in the ledger's URL is empty.")
         endpoint = options.get("endpoint_override") or _set("ENDPOINT_URL_S3", "ENDPOINT_URL")
+        region = options.get("region") or _set("REGION", "DEFAULT_REGION")
+        if not endpoint:
+            endpoint, its_region = _from_profile()
+            region = region or its_region
         if endpoint and "://" not in endpoint:
             endpoint = f"{options.get('scheme', 'https')}://{endpoint}"
         if endpoint and not _ENDPOINT.fullmatch(endpoint):
             raise UsageError(
-                "The S3 endpoint, from the ledger's URL or AWS_ENDPOINT_URL, must be "
-                "http://HOST:PORT or https://HOST:PORT. Credentials go in the environment."
+                "The S3 endpoint, from the ledger's URL, AWS_ENDPOINT_URL or the AWS profile, must "
+                "be http://HOST:PORT or https://HOST:PORT. Credentials go in the environment."
             )
-        region = options.get("region") or _set("REGION", "DEFAULT_REGION")
         return cls("/".join([match[1], *parts]), endpoint and endpoint.rstrip("/"), region)
 
     def __str__(self) -> str:
@@ -140,6 +144,27 @@ def read_object(url: str, at_most: int) -> bytes:
 
 def _set(*names: str) -> str | None:
     return next(filter(None, (os.environ.get(f"AWS_{name}") for name in names)), None)
+
+
+def _from_profile() -> tuple[str | None, str | None]:
+    """The AWS profile's endpoint for S3 and its region, if it has an endpoint.
+
+    Arrow takes a profile's keys and not its endpoint, and would send the requests to AWS.
+    """
+    path = os.path.expanduser(_set("CONFIG_FILE") or "~/.aws/config")
+    file = configparser.RawConfigParser(strict=False, inline_comment_prefixes="#;")
+    try:
+        file.read(path, "utf-8-sig")
+    except (configparser.Error, UnicodeError):
+        # Not the parser's words, which quote a line that may hold a key.
+        raise UsageError(f"{path} is not an AWS configuration file. Correct it.") from None
+    sections = {" ".join(title.split()): dict(file[title]) for title in file.sections()}
+    name = _set("PROFILE", "DEFAULT_PROFILE") or "default"
+    profile = sections.get(f"profile {name}") or sections.get(name, {})
+    service = sections.get(f"services {profile.get('services')}", {}).get("s3", "")
+    own = re.search(r"^endpoint_url *= *(\S+)", service, re.MULTILINE)
+    endpoint = own[1] if own else profile.get("endpoint_url")
+    return (endpoint, profile.get("region")) if endpoint else (None, None)
 
 
 def _is_missing(client: Any, bucket: str) -> bool:

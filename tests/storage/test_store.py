@@ -21,6 +21,7 @@ from opledger.errors import DamageError, UsageError
 from opledger.graph.builder import Builder
 from opledger.graph.executor import Executor
 from opledger.storage import layout
+from opledger.storage.bucket import Bucket
 from opledger.storage.identity import trusted_keys
 from opledger.storage.limits import LIMITS
 from opledger.storage.medium import UnreachableError
@@ -244,6 +245,53 @@ def test_a_url_can_name_the_endpoint_and_a_store_carries_no_key(s3, monkeypatch)
     store = Store(f"{s3.ledger()}?endpoint_override={s3.endpoint[7:]}&scheme=http")
     store.prepare()
     assert SECRET.encode() not in pickle.dumps(store)
+
+
+PROFILES = """
+[default]
+endpoint_url = http://127.0.0.1:1  # a comment
+[profile aws]
+region = eu-west-1
+[profile  lab]
+region = lab-1
+endpoint_url = http://127.0.0.1:1
+services = own
+[services own]
+sts =
+  endpoint_url = http://127.0.0.1:2
+s3 =
+  endpoint_url = http://127.0.0.1:3
+"""
+
+
+@pytest.mark.parametrize(
+    ("variables", "found"),
+    [
+        ({}, ("http://127.0.0.1:1", None)),
+        ({"PROFILE": "lab"}, ("http://127.0.0.1:3", "lab-1")),
+        ({"PROFILE": "lab", "REGION": "lab-2"}, ("http://127.0.0.1:3", "lab-2")),
+        ({"PROFILE": "lab", "ENDPOINT_URL": "http://127.0.0.1:4"}, ("http://127.0.0.1:4", None)),
+        ({"PROFILE": "aws"}, (None, None)),
+    ],
+)
+def test_the_endpoint_of_an_aws_profile_is_used(tmp_path, monkeypatch, variables, found):
+    (tmp_path / "config").write_text(PROFILES)
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    for name, value in (variables | {"CONFIG_FILE": str(tmp_path / "config")}).items():
+        monkeypatch.setenv(f"AWS_{name}", value)
+    bucket = Bucket.at("s3://bucket/ledger")
+    assert (bucket.endpoint, bucket.region) == found
+
+
+def test_a_damaged_aws_configuration_is_named_and_not_quoted(tmp_path, monkeypatch):
+    (tmp_path / "config").write_text(f"aws_secret_access_key = {SECRET}")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    for name in ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"):
+        monkeypatch.delenv(name, raising=False)
+    with pytest.raises(UsageError, match="config is not an AWS") as refused:
+        Bucket.at("s3://bucket/ledger")
+    assert SECRET not in str(refused.value)
 
 
 def test_verify_fetches_each_file_once_and_many_at_a_time(s3):
