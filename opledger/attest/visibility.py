@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
 
@@ -34,6 +35,11 @@ def visible(candidates: Sequence[Candidate], variable: str | None) -> list[Candi
             return []
         chosen.append(found[0])
     return chosen
+
+
+def well_formed(variable: str) -> str:
+    """The list up to the first entry that could name a device on no machine, such as `-1`."""
+    return ",".join(takewhile(re.compile(r"\s*(\+?[0-9]|GPU-|MIG-)").match, variable.split(",")))
 
 
 def _by_index(candidates: Sequence[Candidate], entry: str) -> list[Candidate]:

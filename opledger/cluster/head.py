@@ -15,6 +15,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from opledger.attest.visibility import well_formed
 from opledger.errors import UsageError
 from opledger.storage.identity import without_identity
 
@@ -68,6 +69,8 @@ def embedded() -> Iterator[Head]:
         # With no core in its books, Ray would start the actors one after another.
         "RAY_worker_maximum_startup_concurrency": str(len(os.sched_getaffinity(0)) + 1),
     }
+    if "CUDA_VISIBLE_DEVICES" in environment:  # Ray would count `-1` as one GPU.
+        environment["CUDA_VISIBLE_DEVICES"] = well_formed(environment["CUDA_VISIBLE_DEVICES"])
     with (
         log.open("w") as errors,
         subprocess.Popen(

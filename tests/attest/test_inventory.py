@@ -10,6 +10,7 @@ from opledger.attest.inventory import Host, NvLink, code_digest
 from opledger.attest.messages import Utilisation
 from opledger.attest.nvml import utilisation_gauge
 from opledger.attest.utilisation import Meter
+from opledger.attest.visibility import well_formed
 from opledger.errors import UsageError
 from tests.attest.fake_nvml import FakeCard, fail_to_start, install
 
@@ -156,3 +157,11 @@ def test_the_code_digest_covers_sources_and_names_and_not_the_place(tmp_path: Pa
     assert digest("moved", {"a.py": "1", "gpu/k.cu": "2", "__pycache__/a.pyc": "3"}) == first
     assert digest("edited", {"a.py": "1", "gpu/k.cu": "3"}) != first
     assert digest("renamed", {"b.py": "1", "gpu/k.cu": "2"}) != first
+
+
+@pytest.mark.parametrize(
+    ("variable", "kept"),
+    [("-1", ""), ("none", ""), ("2,-1,0", "2"), ("3, 1", "3, 1"), ("GPU-a,MIG-b,", "GPU-a,MIG-b")],
+)
+def test_ray_is_not_given_entries_that_name_no_device(variable, kept):
+    assert well_formed(variable) == kept
