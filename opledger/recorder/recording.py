@@ -1,12 +1,11 @@
 """Starting and stopping all of the recorder's hooks in one process."""
 
 import os
-import sys
-from collections.abc import Callable
 from types import ModuleType
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from opledger.graph import recording
+from opledger.recorder import children
 from opledger.recorder.executed import ExecutorRecorder
 from opledger.recorder.files import Files
 from opledger.recorder.journal import Journal
@@ -31,8 +30,7 @@ class Recording:
         self.kernels = Kernels(self.journal)
         patches.replace(recording, "active", ExecutorRecorder(self.journal, self.memory))
         try:
-            patches.wrap(os, "fork", self._fork)
-            patches.on_import("multiprocessing.process", self._note_children)
+            children.hook(self.journal, patches)
             if self.settings:
                 loaders.hook(self.kernels, patches)
             patches.on_import("torch", self._hook_pytorch)
@@ -54,20 +52,6 @@ class Recording:
         from opledger.recorder.pytorch import hook
 
         hook(self.journal, self.memory, self.files, self.kernels, self._patches, self.settings)
-
-    def _fork(self, fork: Callable[[], int]) -> int:
-        if not sys._getframe(2).f_globals["__name__"].startswith("multiprocessing."):
-            self.journal.note("child-process")
-        return fork()
-
-    def _note_children(self, module: ModuleType) -> None:
-        def start(original: Callable[[Any], None], process: Any) -> None:
-            # What a DataLoader's worker hands over is reported as data from the host.
-            if getattr(process._target, "__module__", "") != "torch.utils.data._utils.worker":
-                self.journal.note("child-process")
-            original(process)
-
-        self._patches.wrap(module.BaseProcess, "start", start)
 
 
 def _after_fork() -> None:

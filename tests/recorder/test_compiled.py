@@ -223,14 +223,6 @@ def test_tracing_with_functional_tensors_runs_and_counts_nothing(recorded):
     assert run.tensor_math == 3 * 1024
 
 
-def test_an_exported_program_is_no_checkpoint(recorded):
-    with recorded() as run:
-        torch.export.save(torch.export.export(nn.Linear(8, 8), (torch.ones(8),)), "model.pt2")
-        torch.export.load("model.pt2")
-    assert run.session.checkpoints == []
-    assert "unknown-ancestry" not in dict(run.gaps)
-
-
 def test_dynamo_compiles_no_frame_of_the_recorder(recorded):
     @torch.compile(backend="eager")
     def work(a):

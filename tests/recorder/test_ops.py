@@ -5,6 +5,8 @@ import json
 import os
 import random
 import signal
+import subprocess
+import sys
 import threading
 import weakref
 from collections import OrderedDict
@@ -349,6 +351,28 @@ def test_a_child_process_is_a_gap(recorded):
         child.start()
         child.join()
     assert (child.exitcode, run.tensor_math, run.gaps) == (0, 0, {("child-process", "")})
+
+
+@pytest.mark.parametrize(
+    ("command", "is_gap"),
+    [
+        ([sys.executable, "-S", "-c", ""], True),
+        (["env", "A=1", sys.executable, "-S", "-c", ""], True),
+        (f"cd .;'{sys.executable}' -S -c ''", True),
+        (["sh", "train.sh"], True),
+        (["cat", "train.sh", "train.py"], False),
+        ("echo /usr/include/python3.11", False),
+    ],
+)
+def test_a_command_is_a_gap_if_it_runs_a_script(recorded, folder, command, is_gap):
+    for name in ("train.sh", "train.py"):
+        (folder / name).touch()
+    starts = [lambda line: os.system(line)] * isinstance(command, str)
+    for start in [*starts, lambda args: subprocess.call(args=args, shell=isinstance(args, str))]:
+        with recorded() as run:
+            assert start(command) == 0
+            product()
+        assert run.gaps == ({("child-process", "")} if is_gap else set())
 
 
 def test_weights_that_pass_through_numpy_show_in_the_gaps_and_the_ceiling(recorded):

@@ -26,7 +26,7 @@ def hook(
     if torch.__version__ < f"{OLDEST}.0.dev0":
         raise UsageError(f"opledger records torch {OLDEST} and later, not {torch.__version__}.")
 
-    from opledger.recorder.pytorch import compiled, cuda, folders, host, safetensors, state
+    from opledger.recorder.pytorch import compiled, cuda, exports, folders, host, safetensors, state
     from opledger.recorder.pytorch.mode import Mode, RecordingMode, keep_from_dynamo, op_in
     from opledger.recorder.pytorch.serialization import Serialization
     from opledger.recorder.pytorch.spot.sampler import Sampler
@@ -40,6 +40,7 @@ def hook(
     host.hook(mode, serialization, patches)
     safetensors.hook(mode, files, patches)
     folders.hook(mode, files, serialization, patches)
+    exports.hook(mode, files, patches)
     compiled.hook(mode, kernels, patches)
     cuda.hook(mode, patches)
     mode.hook(patches)
