@@ -22,6 +22,7 @@ from opledger.storage.identity import identity
 from opledger.storage.medium import UnreachableError
 from opledger.storage.records import Enrolled, Exit, roster_root
 from opledger.storage.ring import Ring, create_ring
+from opledger.storage.samples import prepare_samples
 from opledger.storage.store import Store
 from opledger.summaries import Checkpoint, Devices
 
@@ -124,6 +125,7 @@ def record(
         )
     settings = read_settings(spot_check, snapshot_every, keep_samples, ledger)
     charter = read_charter(policy, declaration, parents, trust, audit_every, settings)
+    prepare_samples(settings.samples)
     with (
         notarised(Store(ledger), name, charter) as (session, ring),
         contextlib.closing(Recording(ring, rank=0, devices=1)),

@@ -28,13 +28,20 @@ def with_samples(report: Report, store: Store, folder: str) -> Report:
         raise UsageError(f"{folder} is no folder. Give the one that --keep-samples named.")
     history = History(store).read([each.run for each in report.runs])
     runs, findings = [], list(report.findings)
+    present = absent = 0
     for each in report.runs:
         if each.checks.get("spot_checks"):
             agreeing, missing, found = _recompute(store, history.runs[each.run], folder)
             gaps = (*each.gaps, *[Gap("missing-sample", "", missing)] * bool(missing))
             each = replace(each, checks=each.checks | {"recomputed": agreeing}, gaps=gaps)
             findings += found
+            present, absent = present + agreeing, absent + missing
         runs.append(each)
+    if absent and not present and not findings:
+        raise UsageError(
+            f"None of the {absent:,} samples is in {folder}. Give the very folder that "
+            "--keep-samples named. Only a run with that option keeps any."
+        )
     return replace(report, runs=runs, findings=findings)
 
 

@@ -30,8 +30,8 @@ def show_witness(figures: Mapping[str, int]) -> None:
     if recomputed := figures.get("recomputed"):
         say(out, "Recomputed:", "bold", f"{plural(recomputed, 'sample')}, with the same outcomes.")
     if attested := _attested(figures):
-        message = f"{plural(attested, 'outcome')}. To recompute kept samples, pass --samples DIR."
-        say(out, "Attested by the devices:", "bold", message)
+        advice = " To recompute kept samples, pass --samples DIR." * (recomputed is None)
+        say(out, "Attested by the devices:", "bold", f"{plural(attested, 'outcome')}.{advice}")
 
 
 def _attested(figures: Mapping[str, int]) -> int:

@@ -183,7 +183,9 @@ class _Launcher:
         placed = plan(self._shape, nodes(), job.master_addr)
         fleet = Fleet(placed, self._environment, (2 if job.quiet else 1, 2), observer.problem)
         stack.callback(fleet.close)
-        seats = fleet.seat(Script(job.script, job.args, job.module), self._folder, in_ray_job())
+        settings = self._charter.settings
+        script = Script(job.script, job.args, job.module, settings.samples if settings else None)
+        seats = fleet.seat(script, self._folder, in_ray_job())
         attempt = Attempt(self._store, seats, observer, job.unproven)
         stack.callback(attempt.close)
         address, port = fleet.meeting_point(job.master_addr, job.master_port)

@@ -20,6 +20,7 @@ from opledger.errors import UsageError
 from opledger.recorder import boot
 from opledger.storage.records import Exit
 from opledger.storage.ring import Ring, create_ring
+from opledger.storage.samples import prepare_samples
 
 _PIPE_BYTES = 1 << 20
 
@@ -28,6 +29,8 @@ class Script(NamedTuple):
     name: str
     args: Sequence[str]
     is_module: bool
+    samples: str | None = None
+    """The folder in which its ranks keep their samples."""
 
     def is_in(self, folder: str) -> bool:
         path = os.path.join(folder, self.name)
@@ -145,6 +148,7 @@ class Workers:
                 f"{missing} is not at {folders[0]} on {os.uname().nodename}. Use a folder that "
                 "all machines share, or `ray job submit --working-dir`."
             )
+        prepare_samples(script.samples)
         return [f"/proc/{os.getpid()}/fd/{worker.descriptor}" for worker in self._ranks]
 
     def port(self, address: str, port: int | None) -> int:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import tempfile
 from pathlib import Path
 
 import msgspec
@@ -9,6 +10,7 @@ import numpy as np
 from blake3 import blake3
 from msgspec import Struct
 
+from opledger.errors import UsageError
 from opledger.graph.spot import Judged, Precision, Sample
 
 _KEY = 32
@@ -33,6 +35,20 @@ def _packed(array: np.ndarray) -> _Array:
 
 def _unpacked(array: _Array) -> np.ndarray:
     return np.frombuffer(array.float64, "<f8").reshape(array.shape)
+
+
+def prepare_samples(folder: str | None) -> None:
+    """Before a run, so that it does not go by with every sample lost."""
+    if folder is None:
+        return
+    try:
+        os.makedirs(folder, 0o700, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise UsageError(
+            f"Cannot keep samples in {folder}, on {os.uname().nodename}: {error.strerror}. "
+            "Name a folder that can be written."
+        ) from error
 
 
 def digest_and_keep(sample: Sample, key: bytes, folder: str | None) -> str:

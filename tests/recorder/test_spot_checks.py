@@ -370,6 +370,29 @@ def test_a_missing_sample_is_a_gap_and_a_changed_one_a_finding(folder):
     assert [finding["code"] for finding in report["findings"]] == ["false-sample"]
 
 
+def test_a_folder_with_none_of_the_samples_is_no_pass(folder):
+    with opledger.record(keep_samples="unpacked/kept"):
+        secret_product(), secret_product()
+    result = command("verify", "--samples", "unpacked")
+    assert (result.status, "None of the 2 samples is in unpacked" in result.err) == (2, True)
+    next(Path("unpacked/kept").iterdir()).unlink()
+    result = command("verify", "--samples", "unpacked/kept")
+    assert (result.status, "Attested by the devices: 1 outcome.\n" in result.out) == (0, True)
+
+
+def test_a_folder_that_cannot_keep_samples_is_refused_before_the_run(folder):
+    Path("taken").touch()
+    with (
+        pytest.raises(ValueError, match=r"Cannot keep samples in .*taken"),
+        opledger.record(keep_samples="taken"),
+    ):
+        pass
+    Path("train.py").write_text("open('started', 'w')")
+    result = spawn("run", "--keep-samples", "taken/samples", "train.py", cwd=folder)
+    assert (result.status, "Cannot keep samples in" in result.err) == (2, True)
+    assert not Path("started").exists()
+
+
 def test_a_device_that_hides_its_failure_is_found_out_by_the_samples(folder, monkeypatch):
     monkeypatch.setattr(sampler, "excess_of", lambda judged: 0)
     with opledger.record(keep_samples="kept") as session, wrong_products("products 5% off"):

@@ -112,9 +112,7 @@ class Judge:
 
 def _wrong(rank: int, check: SpotCheck) -> Finding:
     how = (
-        f"more than {2 ** (min(check.excess, 64) - 1):,} times as far as"
-        if check.excess > 1
-        else "further than"
+        f"over {2 ** (min(check.excess, 64) - 1):,} times what" if check.excess > 1 else "more than"
     )
     message = (
         f"Rank {rank} computed a wrong result: its op {check.seq:,} ({check.op}) is off by {how} "
