@@ -1,5 +1,6 @@
 """The command line."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -61,6 +62,8 @@ def options(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
         app(prog_name="opledger")
     except UsageError as error:
