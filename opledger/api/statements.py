@@ -41,6 +41,11 @@ def declare_flops(
 
     Checkpoints that descend from it include the figure, labelled as declared, also earlier ones.
     """
+    if not os.path.exists(path):
+        raise UsageError(
+            f"{path} does not exist. For a model from the Hugging Face Hub, name its folder in the "
+            "cache, by default ~/.cache/huggingface/hub/models--OWNER--NAME."
+        )
     store, figure, files = Store(ledger), whole_number(flops, "FLOPS"), hash_tree(path)
     if not files:
         raise UsageError(f"{path} holds no data.")

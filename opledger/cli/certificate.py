@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from opledger.analysis.lineage import lineage_of, lineages, named
 from opledger.audit import History, RunState
@@ -139,9 +139,10 @@ def check_certificate(file: str, weights: str, trust: Sequence[str], json: bool)
 def declare(path: str, count: str, source: str, ledger: str, json: bool) -> int:
     from opledger.api import declare_flops
 
-    (saved,) = declare_flops(path, count, source, ledger).checkpoints
+    session = declare_flops(path, count, source, ledger)
+    (saved,) = session.checkpoints
     if json:
-        print_json(lineage_of(saved))
+        print_json(asdict(lineage_of(saved)) | {"root": session.root})
     else:
         say(
             out,
@@ -149,4 +150,6 @@ def declare(path: str, count: str, source: str, ledger: str, json: bool) -> int:
             "bold green",
             f"{flops(saved.declared)} FLOPs for {path}, as {saved.name}.",
         )
+        say(out, "Root:", "bold", str(session.root))
+        out.print("A root from before does not cover this figure. Publish this one.", style="dim")
     return 0
