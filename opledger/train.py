@@ -82,7 +82,7 @@ def attach(
 
     @functools.wraps(plain_fit)
     def fit() -> Any:
-        supervisor = Supervisor(store, key, title, charter, Announcer(), unproven)
+        supervisor = Supervisor(store, key, title, charter, Announcer(store.location), unproven)
         audit.runs, audit.root, audit.findings = [], None, []
         try:
             with supervisor.beside(trainer):

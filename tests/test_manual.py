@@ -49,6 +49,7 @@ class Example:
     def runs(self):
         command, rest = resolve(self.words)
         needs_more = hasattr(command, "commands") or any(each.required for each in command.params)
+        needs_more |= command.name in ("sql", "explain")  # After a ledger that may be left out.
         only_a_name = self.is_inline and needs_more and all(word[0] == "-" for word in rest)
         typed = " ".join(["opledger", *self.words])
         return not only_a_name and not any(re.search(p, typed) for p in NOT_RUN.values())

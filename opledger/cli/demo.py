@@ -32,7 +32,7 @@ def run_demo(folder: str, json: bool) -> int:
     script = str(importlib.resources.files("opledger.demo") / "train.py")
     job = Job(script, shape=Shape(2, gpus=False), charter=Charter(settings=Settings()), quiet=json)
     with contextlib.chdir(folder):
-        outcome = launch(job, store.location, Announcer())
+        outcome = launch(job, store.location, Announcer(store.location))
     run = report_run(store, outcome, show=not json)
     if outcome.failed:
         if json:

@@ -1,5 +1,6 @@
 """`opledger explain`."""
 
+import shlex
 from collections.abc import Iterator, Sequence
 
 from msgspec.structs import asdict
@@ -42,7 +43,8 @@ def show_explanation(
 ) -> int:
     if checkpoint is None:
         if Store(ledger).names(layout.RUNS):
-            raise UsageError(f"Name a checkpoint too. `opledger lineage {ledger}` lists them.")
+            lister = shlex.join(["opledger", "lineage", ledger])
+            raise UsageError(f"Name a checkpoint too. `{lister}` lists them.")
         ledger, checkpoint = "ledger", ledger
     stores = [Store.existing(each) for each in (ledger, *parents)]
     histories = [History(store).read(store.runs()) for store in stores]

@@ -98,8 +98,8 @@ def audit_now(ledger: str, run: str | None, stall_after: str, json: bool) -> int
         number = request_audit(live[0], patience) if live else None
     if number is None:
         raise UsageError(
-            "No run in this ledger takes audits on this machine, for this user. "
-            "To check a run that has ended, use `opledger verify`."
+            f"No run in {store.location} takes audits on this machine, for this user. "
+            "Name the live job's ledger, or check a run that has ended with `opledger verify`."
         )
     history = History(store).read(store.runs())
     if damage := history.damage.get(live[0]):

@@ -1,6 +1,7 @@
 """`opledger run`. While the script runs, the terminal is its own, and we only add whole lines."""
 
 import contextlib
+import shlex
 import signal
 from typing import Any
 
@@ -30,6 +31,9 @@ from opledger.words import flops, plural
 
 
 class Announcer:
+    def __init__(self, ledger: str) -> None:
+        self._audit = shlex.join(["opledger", "audit", ledger])
+
     def working(self, what: str) -> contextlib.AbstractContextManager[object]:
         return working(what)
 
@@ -59,7 +63,7 @@ class Announcer:
             for wait in verdict.waits:
                 self._line("yellow", wait.message)
             if verdict.waits and verdict.ok:
-                self._line("yellow", "If the job hangs, `opledger audit` names the rank at fault.")
+                self._line("yellow", f"If the job hangs, `{self._audit}` names the rank at fault.")
 
     def problem(self, message: str) -> None:
         self._line("bold red", message)
@@ -71,7 +75,7 @@ class Announcer:
 
 
 def run_job(job: Job, ledger: str, json: bool) -> int:
-    outcome = launch(job, ledger, Announcer())
+    outcome = launch(job, ledger, Announcer(Store(ledger).location))
     result = report_run(Store(ledger), outcome, show=not json)
     if json:
         print_json(result)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from opledger.errors import UsageError
+from opledger.words import plural
 
 _CPU_WORKER_BYTES = 512 << 20
 """The least memory that a rank with PyTorch and its notary take together."""
@@ -103,6 +104,6 @@ def _shortage(wanted: int, gpus: bool, nodes: Sequence[Node], room: int) -> Shor
     total = sum(node.gpus for node in nodes)
     busy = f", {total - room} of them in use by other jobs" * (room < total)
     return ShortageError(
-        f"The run needs {wanted} GPUs, and {place} has {total}{busy}. "
-        "Lower -n, or pass --cpu to run on CPU workers."
+        f"The run needs {plural(wanted, 'GPU')}, and {place} has {total}{busy}. "
+        f"{'Lower -n, or pass' if room else 'Pass'} --cpu to run on CPU workers."
     )

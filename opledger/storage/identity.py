@@ -160,9 +160,10 @@ def read_key(given: str) -> bytes:
         with contextlib.suppress(*_NOT_A_KEY):
             if isinstance(key := load(text.encode(errors="replace")), Ed25519PublicKey):
                 return key.public_bytes_raw()
+    problem = "is not a public key" + ", and no file has that name" * (not os.path.exists(given))
     raise UsageError(
-        f"{given} is not a public key. Give `ed25519:` and 64 hexadecimal digits, as `opledger key "
-        "show` prints it, or a UTF-8 file with that text or an Ed25519 key as PEM or OpenSSH."
+        f"{given} {problem}. Give `ed25519:` and 64 hexadecimal digits, as `opledger key show` "
+        "prints it, or a UTF-8 file with that text or an Ed25519 key as PEM or OpenSSH."
     )
 
 

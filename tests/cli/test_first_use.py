@@ -1,10 +1,11 @@
 """What someone meets who has read only the README."""
 
+import pytest
 from typer.main import get_command
 
 from opledger.cli import app
 from opledger.storage.identity import identity, public_key, spell_key
-from tests.commands import opledger
+from tests.commands import opledger, spawn
 from tests.simulator import Simulator, small_run
 
 
@@ -50,6 +51,42 @@ def test_a_downloaded_models_gap_names_the_command_that_avoids_it(folder):
         sim.close()
         return opledger("verify", ledger).out
 
-    assert "`opledger declare-flops`" in fine_tune("undeclared")
+    assert "`opledger declare-flops PATH FLOPS`" in fine_tune("undeclared")
     assert opledger("declare-flops", "downloaded.pt", "1e3").status == 0
     assert "unknown-ancestry" not in fine_tune("ledger")
+
+
+def test_a_later_declaration_gives_the_root_that_covers_it_and_the_run(folder):
+    small_run("ledger")
+    (folder / "downloaded.pt").write_bytes(b"weights")
+    said = opledger("declare-flops", "downloaded.pt", "1e3").out
+    report = opledger("verify", "--root", said.partition("Root: ")[2].split()[0], "--json").json
+    assert (report["ok"], len(report["runs"])) == (True, 2)
+    assert "after-root" not in [gap["code"] for gap in report["gaps"]]
+    root = opledger("declare-flops", "downloaded.pt", "1e4", "--json").json["root"]
+    assert opledger("verify", "--root", root).status == 0
+
+
+@pytest.mark.parametrize(
+    ("words", "advice"),
+    [
+        (["declare-flops", "distilbert/distilgpt2", "1e19"], "hub/models--OWNER--NAME"),
+        (["verify", "--trust", "lab.pub"], "no file has that name"),
+        (["explain"], "Name a checkpoint"),
+        (["explain", "my ledger"], "`opledger lineage 'my ledger'`"),
+        (["sql"], "Give a query"),
+        (["audit"], "Name the live job's ledger"),
+    ],
+)
+def test_a_first_guess_is_told_what_to_type(folder, words, advice):
+    small_run("ledger")
+    (folder / "my ledger").symlink_to("ledger")
+    result = opledger(*words)
+    assert (result.status, advice in result.err) == (2, True), result.err
+
+
+def test_accents_are_printed_in_a_locale_that_lacks_them(folder):
+    (folder / "modèle.pt").write_bytes(b"weights")
+    opledger("declare-flops", "modèle.pt", "1e3")
+    plain = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert spawn("lineage", "--json", cwd=folder, env=plain).json[0]["path"] == "modèle.pt"

@@ -43,6 +43,7 @@ def test_the_culprit_is_named_while_the_job_hangs_and_a_slow_rank_is_no_finding(
     run = live("-n", 3, script(folder, HANG))
     run.wait_for("ready", 3)
     until([("waiting", [2])], "--stall-after", "1h")
+    run.wait_for(f"`opledger audit {folder}/ledger` names the rank at fault")
     assert audit("--stall-after", "1s") == [("stalled", [2])]
     assert "Nothing has run for a long time on rank 2" in opledger("status").out
     Path("go").touch()

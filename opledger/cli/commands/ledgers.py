@@ -18,9 +18,6 @@ from opledger.cli.commands.options import (
 app = typer.Typer()
 
 _NAMES = "A file, a saved path or RUN/NUMBER."
-_First = Annotated[
-    str, typer.Argument(metavar="[LEDGER]", help="The ledger's folder, if it is not ./ledger.")
-]
 Root = Annotated[
     str | None, typer.Option(metavar="HASH", help="Check against a root published earlier.")
 ]
@@ -66,7 +63,7 @@ def lineage(
 
 @app.command()
 def explain(
-    ledger: _First,
+    ledger: Ledger = "ledger",
     checkpoint: Annotated[str | None, typer.Argument(metavar="CHECKPOINT", help=_NAMES)] = None,
     run: Run = None,
     parents: Annotated[
@@ -107,7 +104,7 @@ def diff(
 
 @app.command()
 def sql(
-    ledger: _First,
+    ledger: Ledger = "ledger",
     query: Annotated[
         str | None, typer.Argument(metavar="QUERY", help="In DuckDB's dialect.")
     ] = None,
