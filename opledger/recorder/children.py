@@ -16,6 +16,12 @@ from opledger.recorder.patches import Patches
 
 _RUNS_SCRIPTS = re.compile(r"python[\d.]*|torchrun|accelerate|deepspeed|.*\.(py|sh)")
 _WORDS = re.compile(r"""[^\s;&|()'"`]+""")
+_RUNS_NOTHING = re.compile(
+    r"""(?:^|(?<=[;&|(`\n]))\s*(?:/usr/bin/|/bin/)?"""
+    r"""(?:cat|chmod|cp|file|git|grep|ldd|ls|pgrep|readlink|which) [^;&|()`\n]*"""
+    r"""|python[\d.]*['"]? (?:-m ?pip|-V|--version)(?![^\s;&|)'"`])"""
+)
+"""The parts of a command line that only look at a script, copy it, or list what is installed."""
 _COMPILERS = ("torch._inductor.", "opledger.graph.")
 """Their Python processes compile and parse."""
 
@@ -48,7 +54,14 @@ def hook(journal: Journal, patches: Patches) -> None:
         note(command)
         return original(command)
 
+    def spawn(original: Callable[..., int], path: Any, argv: Any, /, *args: Any, **kw: Any) -> int:
+        child = original(path, argv, *args, **kw)
+        note([path, *argv[1:]])
+        return child
+
     patches.wrap(os, "fork", fork)
+    patches.wrap(os, "posix_spawn", spawn)
+    patches.wrap(os, "posix_spawnp", spawn)
     patches.wrap(os, "system", system)
     patches.wrap(subprocess.Popen, "__init__", popen)
     patches.on_import("multiprocessing.process", hook_processes)
@@ -61,9 +74,10 @@ def _runs_a_script(command: Any) -> bool:
     """
     parts = [command] if isinstance(command, str | bytes | os.PathLike) else command
     given = list(map(os.fsdecode, parts))
-    words = [word for part in given for word in _WORDS.findall(part)]
+    line = _RUNS_NOTHING.sub("", " ".join(given))
+    words = _WORDS.findall(line)
     by_shell = (word for before, word in pairwise(words) if before.endswith("sh"))
     return any(word.endswith(".sh") for word in by_shell) or any(
         _RUNS_SCRIPTS.fullmatch(os.path.basename(word)) and shutil.which(word)
-        for word in (*given, *words)
+        for word in (*(part for part in given if part in line), *words)
     )

@@ -362,17 +362,37 @@ def test_a_child_process_is_a_gap(recorded):
         (["sh", "train.sh"], True),
         (["cat", "train.sh", "train.py"], False),
         ("echo /usr/include/python3.11", False),
+        (["cp", "./train.py", "copy.py"], False),
+        (["ls", "-l", sys.executable], False),
+        ([sys.executable, "--version"], False),
+        (f"'{sys.executable}' -m pip --version 2>/dev/null | cat", False),
+        (f"cat ./train.py | '{sys.executable}' -S", True),
+        (f"ls\n'{sys.executable}' -S -c ''", True),
+        ("cp train.py copy.py && ./train.py", True),
     ],
 )
 def test_a_command_is_a_gap_if_it_runs_a_script(recorded, folder, command, is_gap):
     for name in ("train.sh", "train.py"):
-        (folder / name).touch()
+        (folder / name).write_text("#!/bin/sh\n")
+    (folder / "train.py").chmod(0o755)
     starts = [lambda line: os.system(line)] * isinstance(command, str)
     for start in [*starts, lambda args: subprocess.call(args=args, shell=isinstance(args, str))]:
         with recorded() as run:
             assert start(command) == 0
             product()
         assert run.gaps == ({("child-process", "")} if is_gap else set())
+
+
+@pytest.mark.parametrize("spawn", ["posix_spawn", "posix_spawnp"])
+def test_so_is_one_that_is_spawned_directly(recorded, spawn):
+    with recorded() as run:
+        os.waitpid(getattr(os, spawn)(sys.executable, ["name", "-V"], os.environ), 0)
+        product()
+    assert run.gaps == set()
+    with recorded() as run:
+        os.waitpid(getattr(os, spawn)(sys.executable, ["name", "-S", "-c", ""], os.environ), 0)
+        product()
+    assert run.gaps == {("child-process", "")}
 
 
 def test_weights_that_pass_through_numpy_show_in_the_gaps_and_the_ceiling(recorded):
