@@ -42,6 +42,44 @@ def test_so_is_one_that_goes_to_a_buffer(recorded, way):
     assert run.lineages == [STEP]
 
 
+@pytest.mark.parametrize("way", SAVES)
+@pytest.mark.parametrize("buffered", [True, False])
+def test_a_program_is_known_by_its_bytes_however_they_reach_a_file(recorded, folder, way, buffered):
+    with recorded(), open("model.pt2", "wb") as file:
+        SAVES[way](trained(), buffer := io.BytesIO() if buffered else file)
+        file.write(buffer.getvalue() if buffered else b"")
+    (found,) = opledger("lineage", "model.pt2", "--json").json
+    assert found["flops_by_category"]["tensor_math"] == STEP
+
+
+class Wrapper(nn.Module):
+    def __init__(self, weight):
+        super().__init__()
+        self.weight, self.bias = weight, nn.Parameter(torch.zeros(8))
+
+    def forward(self, x):
+        return x @ self.weight + self.bias
+
+
+WRAPPED = {
+    "attribute": lambda weight: torch.jit.script(Wrapper(weight)),
+    "constant": lambda weight: torch.jit.trace(Wrapper(weight), X),
+    "partly frozen": lambda weight: torch.jit.freeze(
+        torch.jit.script(Wrapper(nn.Parameter(weight)).eval()), ["bias"]
+    ),
+}
+
+
+@pytest.mark.parametrize("way", WRAPPED)
+def test_weights_that_are_no_parameters_count_too(recorded, way):
+    with recorded() as run:
+        WRAPPED[way](trained().weight.detach()).save("model.pt")
+    assert run.lineages == [STEP]
+    with recorded() as run:
+        torch.save(torch.jit.load("model.pt")(X.clone()), "output.pt")
+    assert run.lineages == [STEP + STEP // 2]
+
+
 def test_a_frozen_modules_lineage_is_a_lower_bound(recorded):
     with recorded() as run:
         torch.jit.freeze(torch.jit.script(trained().eval())).save("model.pt")

@@ -1,7 +1,9 @@
 """Checkpoints that hold a program with its weights: TorchScript's and `torch.export`'s."""
 
+import io
 import os
-from collections.abc import Callable
+import zipfile
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -21,8 +23,9 @@ def hook(mode: Mode, files: Files, patches: Patches) -> None:
     journal, memory = mode.target.journal, mode.target.memory
 
     def saved(path: str | None, file: File | None, program: Any) -> None:
-        # A frozen module keeps its weights as constants, which cannot be followed.
-        files.saved(path, file, memory.read(_weights(program)) or [journal.unknown_weights()])
+        # Freezing leaves a module no attributes, and may fold its weights where no op is seen.
+        unknown = [] if _held(program) else [journal.unknown_weights()]
+        files.saved(path, file, memory.read(_weights(program)) + unknown)
 
     def save_module(save: Callable[..., Any], module: Any, f: Any, **kwargs: Any) -> None:
         save(module, f, **kwargs)
@@ -36,7 +39,7 @@ def hook(mode: Mode, files: Files, patches: Patches) -> None:
     def save_program(save: Callable[..., Any], ep: Any, f: Any, **kwargs: Any) -> None:
         with files.into(Folder()):  # It pickles its example inputs, which are no checkpoint.
             save(ep, f, **kwargs)
-        saved(path_of(f), hash_path(f) if _is_path(f) else None, ep)
+        saved(path_of(f), _written(f), ep)
 
     def load_program(load: Callable[..., Any], f: Any, *args: Any, **kwargs: Any) -> Any:
         opened = None if _is_path(f) else hash_file(f)
@@ -59,6 +62,37 @@ def _is_path(target: object) -> bool:
     return isinstance(target, str | os.PathLike)
 
 
+def _written(target: Any) -> File | None:
+    """What a path, a buffer or an open file holds after a save, if that can be read."""
+    if _is_path(target):
+        return hash_path(target)
+    if isinstance(target, io.BytesIO):
+        return hash_bytes(target.getvalue())
+    if (path := path_of(target)) is None or not os.path.isfile(path):
+        return None
+    target.flush()
+    return hash_path(path) if zipfile.is_zipfile(path) else None  # Not so through `gzip.open`.
+
+
 def _weights(program: Any) -> list[Tensor]:
-    constants = program.constants if isinstance(program, torch.export.ExportedProgram) else {}
-    return list(tensors_in([*program.parameters(), *program.buffers(), *constants.values()]))
+    return [*_held(program), *tensors_in(list(_inlined(program)))]
+
+
+def _held(program: Any) -> list[Tensor]:
+    """Parameters, buffers, and tensors that are plain attributes."""
+    if isinstance(program, torch.export.ExportedProgram):
+        values = [*program.parameters(), *program.buffers(), *program.constants.values()]
+    else:
+        listed = require(torch._C, "_jit_debug_module_iterators")(program._c)
+        values = [value for _, value in listed["named_attributes_r"]]
+    return list(tensors_in(values))
+
+
+def _inlined(program: Any) -> Iterator[Any]:
+    """The tensors that tracing or freezing has made constants of TorchScript's code."""
+    if isinstance(program, torch.jit.ScriptModule):
+        for name in program._c._method_names():
+            graph = program._c._get_method(name).inlined_graph
+            for node in graph.findAllNodes("prim::Constant"):
+                if "Tensor" in node.output().type().annotation_str:
+                    yield node.output().toIValue()
