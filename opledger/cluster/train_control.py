@@ -73,14 +73,17 @@ class Inbox:
 class Notarising(WorkerGroupCallback):
     """Ray Train never tries again after a UsageError from here."""
 
-    def __init__(self, mailboxes: Any) -> None:
+    def __init__(self, mailboxes: Any, samples: str | None) -> None:
         self._mailboxes = mailboxes
+        self._samples = samples
         self._inbox: Inbox | None = None
         self._exits: list[Exit] = []
         self._first_failure: int | None = None
 
     def after_worker_group_start(self, worker_group: Any) -> None:
         self._report_end()  # A group that fails to start is dropped with no call.
+        for problem in filter(None, worker_group.execute(train_rank.prepare, self._samples)):
+            raise UsageError(problem)
         self._inbox = self._inbox or Inbox(self._mailboxes, CONTROLLER)
         workers, rings = worker_group.get_workers(), worker_group.execute(train_rank.make_ring)
         seats = [

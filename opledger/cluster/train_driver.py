@@ -99,7 +99,9 @@ class Supervisor:
         if not ray.is_initialized():
             ray.init()  # As `fit` would.
         self._mailboxes = pinned(Mailboxes, here()).remote()
-        callbacks = [*(trainer.run_config.callbacks or ()), Notarising(self._mailboxes)]
+        settings = self._charter.settings
+        notarising = Notarising(self._mailboxes, settings.samples if settings else None)
+        callbacks = [*(trainer.run_config.callbacks or ()), notarising]
         with Patches() as patches, ThreadPoolExecutor(1, "opledger-supervisor") as thread:
             patches.replace(trainer.run_config, "callbacks", callbacks)
             supervising = thread.submit(self._supervise, Inbox(self._mailboxes, DRIVER))

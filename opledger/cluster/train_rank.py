@@ -12,10 +12,12 @@ from typing import Any
 
 from ray.train.v2._internal.execution.context import TrainContext, get_train_context
 
+from opledger.errors import UsageError
 from opledger.recorder import Recording
 from opledger.recorder.patches import Patches
 from opledger.storage.identity import VARIABLE
 from opledger.storage.ring import Ring, create_ring
+from opledger.storage.samples import prepare_samples
 
 _rings: list[Ring] = []
 """One at most: Ray Train starts new processes for each attempt."""
@@ -27,6 +29,15 @@ def make_ring() -> str:
     descriptor = create_ring()
     _rings.append(Ring(descriptor))
     return f"/proc/{os.getpid()}/fd/{descriptor}"
+
+
+def prepare(samples: str | None) -> str | None:
+    """Returns why samples cannot be kept here. Ray Train would answer an error with a restart."""
+    try:
+        prepare_samples(samples)
+    except UsageError as error:
+        return str(error)
+    return None
 
 
 def start() -> None:

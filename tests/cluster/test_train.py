@@ -132,6 +132,14 @@ def test_a_violation_fails_fit_and_a_stop_is_not_followed_by_a_restart(folder):
 
 
 @pytest.mark.slow
+def test_training_does_not_begin_where_samples_cannot_be_kept(folder):
+    (folder / "taken").touch()
+    (outcome,) = fit(folder, {"workers": 1, "restarts": -1, "attach": {"keep_samples": "taken"}})
+    assert f"Cannot keep samples in {folder / 'taken'}" in outcome["message"]
+    assert outcome["runs"] == []
+
+
+@pytest.mark.slow
 def test_gpus_are_proven_or_are_a_gap(folder):
     shared, proven, unproven = fit(
         folder,
