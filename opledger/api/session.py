@@ -72,18 +72,22 @@ class Session:
     def _current(self) -> Run:
         return self._history.read([self.run]).runs[self.run]
 
+    def _ledger(self) -> History:
+        """With the other runs, which may have declared figures for this one."""
+        return self._history.read(self._history.store.runs())
+
     @property
     def checkpoints(self) -> list[Checkpoint]:
-        return self._current().checkpoints()
+        return self._ledger().checkpoints(self.run)
 
     @property
     def findings(self) -> list[Finding]:
         """Until the block has ended, one of these says that the run is incomplete."""
-        return self._history.read(self._history.store.runs()).findings(self.run)
+        return self._ledger().findings(self.run)
 
     @property
     def gaps(self) -> list[Gap]:
-        return self._current().gaps()
+        return self._ledger().gaps(self._current())
 
     @property
     def attested(self) -> Judgement | None:

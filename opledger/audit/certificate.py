@@ -20,9 +20,10 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey,
 from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
+from opledger.audit.history import History
 from opledger.audit.ranges import check_checkpoint
 from opledger.audit.verdict import CUT_SHORT
-from opledger.audit.verify import Report
+from opledger.audit.verify import Report, RunReport, covered_by
 from opledger.errors import UsageError
 from opledger.findings import Finding
 from opledger.storage.bucket import read_object
@@ -30,7 +31,7 @@ from opledger.storage.hashing import hash_tree
 from opledger.storage.identity import spell_key
 from opledger.storage.limits import LIMITS, check_json, within
 from opledger.storage.medium import is_url
-from opledger.storage.records import public_key
+from opledger.storage.records import Purpose, public_key
 from opledger.storage.rows import File
 from opledger.summaries import Checkpoint
 from opledger.summaries.checkpoint import FAILED
@@ -137,7 +138,33 @@ def _authenticated(payload_type: str, payload: bytes) -> bytes:
     return b"DSSEv1 %d %b %d %b" % (len(kind), kind, len(payload), payload)
 
 
-def issue(saved: Checkpoint, report: Report, identity: Ed25519PrivateKey) -> bytes:
+def _root(history: History, report: Report, run: RunReport) -> str:
+    """The earliest that covers a run and the declared figures on which its verification rests."""
+    needed = {run.run: run.audits}
+    for each in report.runs:
+        for saved in history.runs[each.run].checkpoints() if each.run in history.runs else ():
+            for digest, source in history.amend(saved).sources.items():
+                if source != saved.sources.get(digest):
+                    name = source.declared.partition("/")[0]
+                    needed[name] = len(history.runs[name].verdicts)
+    if len(needed) == 1:
+        return run.root or ""
+    operator = history.runs[run.run].opening.operator
+    for other in sorted(history.runs.values(), key=lambda each: each.opening.time):
+        is_ours = other.opening.operator == operator
+        if is_ours and other.opening.purpose is Purpose.DECLARED_FLOPS and other.closed:
+            covered = covered_by(root := other.verdicts[-1].root, history)
+            if all(covered.get(name, -1) >= audits for name, audits in needed.items()):
+                return root.hex()
+    raise UsageError(
+        f"No root covers both run {run.run} and the figures that were declared while it ran. "
+        "Repeat one `opledger declare-flops` now, which signs such a root."
+    )
+
+
+def issue(
+    saved: Checkpoint, history: History, report: Report, identity: Ed25519PrivateKey
+) -> bytes:
     """Certify a checkpoint, given the verification of its run."""
     (run,) = (each for each in report.runs if each.run == saved.run)
     predicate = Predicate(
@@ -160,7 +187,7 @@ def issue(saved: Checkpoint, report: Report, identity: Ed25519PrivateKey) -> byt
         verdict=Outcome(
             report.ok, run.state, sorted({finding.code for finding in report.findings})
         ),
-        root=run.root or "",
+        root=_root(history, report, run),
         spans={line: [(str(a), str(b)) for a, b in parts] for line, parts in saved.spans.items()},
         executed={name: str(flops) for name, flops in saved.executed.items()},
     )

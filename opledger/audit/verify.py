@@ -112,7 +112,7 @@ def verify(
     """
     names = store.select(run)
     history = History(store).read(store.runs())
-    covered = {} if root is None else _covered_by(root, history)
+    covered = {} if root is None else covered_by(root, history)
     behind = history.behind(names)
     # A restart may load what its earlier runs saved, so the policy must hold for those too.
     policies = dict.fromkeys(behind) | dict.fromkeys([*names, *history.earlier(names)], policy)
@@ -276,7 +276,7 @@ def _check_restart(run: Run, history: History) -> Iterator[Finding]:
         yield Finding("false-restart", message, (), file, run.id)
 
 
-def _covered_by(root: bytes, history: History) -> dict[str, int]:
+def covered_by(root: bytes, history: History) -> dict[str, int]:
     """How many audits of each run a root fixes: its own, and those that the openings cover."""
     todo = [
         (run.id, verdict.number)

@@ -58,7 +58,7 @@ def issue_certificate(
         say(err, "No certificate was made:", "bold red", "the ledger does not verify.")
         return 1
     file = output or f"{os.path.basename(os.path.normpath(checkpoint))}.intoto.json"
-    data = issue(saved, report, key)
+    data = issue(saved, history, report, key)
     try:
         with Path(file).open("xb") as target:
             try:

@@ -59,7 +59,8 @@ def show_explanation(
         print_json(asdict(shown) | {"parts": explanation.parts, "work": explanation.work})
     else:
         _show(explanation, top, depth)
-        if gaps := [gap for each, runs in behind for run in runs for gap in each.runs[run].gaps()]:
+        gaps = [gap for each, runs in behind for run in runs for gap in each.gaps(each.runs[run])]
+        if gaps:
             out.print()
             show_gaps(gaps)
     notes = [note for each in behind for note in (*caveats.imported(*each), *caveats.failed(*each))]

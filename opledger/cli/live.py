@@ -117,12 +117,12 @@ def audit_now(ledger: str, run: str | None, stall_after: str, json: bool) -> int
                 "checks": checks_json(*checks),
                 "findings": findings,
                 "waits": verdict.waits,
-                "gaps": gaps_json(verdict.run, audited.gaps()),
+                "gaps": gaps_json(verdict.run, history.gaps(audited)),
             }
         )
     else:
         show_checks(*checks)
-        show_gaps(audited.gaps())
+        show_gaps(history.gaps(audited))
         show_findings(out, findings)
         _show_verdict(out, verdict)
     return int(not verdict.ok)

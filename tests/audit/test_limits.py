@@ -5,7 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from opledger.api import declare_flops, record
 from opledger.audit import Charter, Schedule
+from opledger.audit.certificate import read_certificate
 from opledger.audit.parents import read_parents
 from opledger.errors import UsageError
 from opledger.storage.identity import trusted_keys
@@ -100,6 +102,49 @@ def test_a_figure_declared_after_the_run_settles_its_limit(folder, signed, figur
     assert "checkpoint 1 (model.pt) include a declared figure" in opledger("verify").out
     policy('forbidden_gaps = "declared-flops"')
     assert "policy-gap" in codes("--run", tuned.run, "--policy", "policy.toml")
+
+
+def certified():
+    Path("model.pt.intoto.json").unlink(missing_ok=True)
+    assert opledger("certificate", "issue", "model.pt").status == 0
+    said = opledger("certificate", "check", "model.pt.intoto.json", "model.pt", "--json").json
+    return said["checkpoint"]["flops"], said["root"]
+
+
+def test_a_certificates_root_covers_the_figures_declared_since(folder):
+    download = run("elsewhere", 1, name="download.pt")
+    tuned = run("ledger", 10, [download])
+    assert certified() == (10, opledger("verify", "--json").json["runs"][0]["root"])
+    for figure in (50, 70):
+        late = declare_flops("download.pt", figure)
+        declare_flops("download.pt", 1)
+        assert certified() == (10 + figure, late.root)
+        verified = opledger("verify", "--run", tuned.run, "--root", late.root, "--json").json
+        assert verified["ok"]
+        assert "after-root" not in {gap["code"] for gap in verified["gaps"]}
+
+
+def test_no_certificate_has_a_root_that_covers_only_part_of_its_figure(folder):
+    download = run("elsewhere", 1, name="download.pt")
+    sim = Simulator("ledger", 1)
+    sim.save([sim.op(0, [sim.load(0, download)], 10)], "model.pt")
+    sim.audit()
+    declare_flops("download.pt", 50)
+    sim.close()
+    assert "Repeat one" in opledger("certificate", "issue", f"{sim.run}/1").err
+    again = declare_flops("download.pt", 50)
+    assert opledger("certificate", "issue", f"{sim.run}/1", "-o", "c.json").status == 0
+    assert read_certificate("c.json", trusted_keys())[0].predicate.root == again.root
+
+
+def test_a_session_shows_a_figure_that_was_declared_after_it(folder):
+    torch = pytest.importorskip("torch")
+    torch.save(torch.ones(3), "download.pt")
+    with record("ledger") as session:
+        torch.save(torch.load("download.pt"), "model.pt")
+    declare_flops("download.pt", 50)
+    assert [(saved.flops, saved.at_least) for saved in session.checkpoints] == [(50, False)]
+    assert "declared-flops" in {gap.code for gap in session.gaps}
 
 
 @pytest.mark.parametrize(("dropped", "found"), [(90, []), (91, ["unchecked-limit"])])
