@@ -180,6 +180,7 @@ def test_a_kernel_from_inductors_launcher_is_held_to_its_region(folder, monkeypa
     vars(kernel).update(
         function=None, cubin_path="tile.cubin", name="tile", shared=0, C_impl=driver
     )
+    kernel.device_agnostic = False  # Since PyTorch 2.14.
     made, init = [], Kernels.__init__
     monkeypatch.setattr(Kernels, "__init__", lambda *args: made.append(args[0]) or init(*args))
     with opledger.record() as session:
