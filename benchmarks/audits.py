@@ -173,13 +173,21 @@ def sweep():
 
 
 def history():
+    """A young run and an old one take turns, so that both see the machine at the same speed."""
+
+    def audit(job):
+        job.train(5), job.save()
+        return job.audit() * 1e3
+
     with tempfile.TemporaryDirectory() as folder:
-        job, seconds = Job(folder, 2), []
-        for _ in range(1005):
-            job.train(5), job.save()
-            seconds.append(job.audit())
-        job.close()
-    early, late = (statistics.median(seconds[n - 6 : n + 5]) * 1e3 for n in (10, 1000))
+        jobs = Job(f"{folder}/young", 2), Job(f"{folder}/old", 2)
+        for job, audits in zip(jobs, (4, 994), strict=True):
+            for _ in range(audits):
+                audit(job)
+        turns = [tuple(map(audit, jobs)) for _ in range(11)]
+        for job in jobs:
+            job.close()
+    early, late = map(statistics.median, zip(*turns, strict=True))
     text = f"{early:.1f} and {late:.1f} ms, {late / early:.2f} times"
     yield Figure("10th and 1,000th audit", text, late <= 1.5 * early)
 

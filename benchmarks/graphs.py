@@ -13,6 +13,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
@@ -182,7 +183,9 @@ def checker(folder: Path) -> Iterator[Figure]:
             optimizer.step()
             optimizer.zero_grad()
 
-    short, longer = (logs.record(folder, partial(train, steps)) for steps in (3, 4))
+    # With no rows of spot checks and snapshots, the shorter log is the start of the longer.
+    with mock.patch("opledger.recorder.pytorch.state.hook"):
+        short, longer = (logs.record(folder, partial(train, n), spot_check=0) for n in (3, 4))
     declaration = declare([logs.segments(short)])
     log = _continued(longer, len(short.site), 2000)
     for size in (65_536, 8192):

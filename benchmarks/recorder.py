@@ -121,15 +121,21 @@ def recorded(folder):
     os.close(ring)
 
 
-WAYS = {"plain": contextlib.nullcontext, "observer": observed, "opledger": recorded}
+WAYS = {
+    "plain": (contextlib.nullcontext, 2),
+    "observer": (observed, 2),
+    "from step 3": (recorded, 2),
+    "from step 101": (recorded, 100),
+}
+"""Each with the steps that go first and are not counted. A run's start has the most checks."""
 
 
-def milliseconds(step, steps, rounds, ways=WAYS, warm=2):
-    """The time of a step in each way. A round's first steps warm up, and are not counted."""
+def milliseconds(step, steps, rounds, ways=WAYS):
+    """The time of a step in each way."""
     times = {way: [] for way in ways}
     for _ in range(rounds):
-        for way in ways:
-            with tempfile.TemporaryDirectory() as folder, WAYS[way](folder):
+        for way, (context, warm) in ways.items():
+            with tempfile.TemporaryDirectory() as folder, context(folder):
                 for _ in range(warm):
                     step()
                 start = time.perf_counter()
@@ -142,11 +148,12 @@ def milliseconds(step, steps, rounds, ways=WAYS, warm=2):
 def compare(compiled, target):
     for name, (make, batch) in MODELS.items():
         step = training_step(make(), batch, compiled)
-        times = milliseconds(step, steps=20, rounds=7)
-        plain, observer, ours = map(statistics.median, times.values())
-        share = (ours - plain) / (observer - plain)
-        text = f"step {plain:.2f} ms, observer +{observer - plain:.2f}, ours +{ours - plain:.2f}"
-        yield Figure(name, f"{text}: {share:.2f}", share <= target)
+        times = {way: statistics.median(each) for way, each in milliseconds(step, 20, 7).items()}
+        plain, observer = times.pop("plain"), times.pop("observer")
+        yield Figure(name, f"step {plain:.2f} ms, observer +{observer - plain:.2f}")
+        for when, ours in times.items():
+            share = (ours - plain) / (observer - plain)
+            yield Figure(f"  {when}", f"+{ours - plain:.2f} ms, {share:.2f}", share <= target)
         torch.compiler.reset()
 
 
@@ -158,7 +165,7 @@ def compiled():
     with tempfile.TemporaryDirectory() as folder, opledger.record(folder):
         import torch._inductor.config  # noqa: F401  So that each model is compiled only once.
     for what in ("the model alone", "with its optimizer"):
-        print(f" {what}")
+        yield Figure("compiled", what)
         yield from compare(what, 0.25)
 
 
@@ -183,11 +190,10 @@ def size():
 def distilgpt2():
     """A 1% change is within this step's noise, so the same ops are also timed on tiny tensors."""
     config = transformers.AutoConfig.from_pretrained("distilbert/distilgpt2")
-    ways, tokens = ("plain", "opledger"), torch.randint(128, (8, 128))
+    ways = {"plain": (contextlib.nullcontext, 1), "recorded": (recorded, 1)}
+    tokens = torch.randint(128, (8, 128))
     model = transformers.AutoModelForCausalLM.from_config(config)
-    times = milliseconds(
-        training_step(model, {"input_ids": tokens, "labels": tokens}), 1, 5, ways, 1
-    )
+    times = milliseconds(training_step(model, {"input_ids": tokens, "labels": tokens}), 1, 5, ways)
     plain, ours = map(statistics.median, times.values())
     spread = statistics.stdev(times["plain"]) / plain
     yield Figure(f"a step of {plain:.0f} ms", f"{ours / plain - 1:+.1%}, noise {spread:.1%}")
@@ -224,10 +230,13 @@ def notary():
 
 
 def memory():
-    """Recorder, notary and coordinator in one process, with a save every 250,000 ops or so."""
+    """Recorder, notary and coordinator in one process, with a save every 250,000 ops or so.
+
+    The tables of forms take some 10 million of these ops to fill.
+    """
     weights, shapes, held = torch.ones(8, 8), 0, {}
     with tempfile.TemporaryDirectory() as folder, opledger.record(folder):
-        for million in range(1, 11):
+        for million in range(1, 21):
             for _ in range(4):
                 for _ in range(1000):
                     torch.zeros(1, 0, shapes := shapes + 1)  # Forms that are never used again.
@@ -235,8 +244,8 @@ def memory():
                         weights = (weights @ weights).tanh_().mul(0.1)
                 torch.save(weights, f"{folder}/weights.pt")
             held[million] = psutil.Process().memory_info().rss >> 20
-    text = f"{held[1]}, {held[3]} and {held[10]} MiB"
-    yield Figure("after 1, 3 and 10 million ops", text, held[10] <= 1.05 * held[3])
+    text = f"{held[1]}, {held[10]} and {held[20]} MiB"
+    yield Figure("after 1, 10 and 20 million ops", text, held[20] <= 1.05 * held[10])
 
 
 if __name__ == "__main__":

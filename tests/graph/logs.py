@@ -13,11 +13,11 @@ from opledger.storage.rows import BLOCKS_PER_OP, Scope, Site
 from opledger.storage.segment import decode_segment, encode_segment
 
 
-def record(folder, script):
+def record(folder, script, **options):
     """Run a function under the recorder, and return its log as one batch."""
     with (
         mock.patch.dict(os.environ, XDG_CONFIG_HOME=str(folder / "config")),
-        opledger.record(folder / "ledger") as run,
+        opledger.record(folder / "ledger", **options) as run,
     ):
         script()
     rows = []
