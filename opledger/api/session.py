@@ -13,7 +13,17 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from opledger.api.charter import StrPath, read_charter, read_settings
 from opledger.attest import Attestation, Judgement
-from opledger.audit import Charter, Coordinator, History, Run, Schedule, Verdict, mandate, open_run
+from opledger.audit import (
+    Charter,
+    Coordinator,
+    History,
+    Run,
+    Schedule,
+    Verdict,
+    bearing_on,
+    mandate,
+    open_run,
+)
 from opledger.errors import UsageError
 from opledger.findings import Finding, Gap
 from opledger.node import Notary
@@ -73,8 +83,8 @@ class Session:
         return self._history.read([self.run]).runs[self.run]
 
     def _ledger(self) -> History:
-        """With the other runs, which may have declared figures for this one."""
-        return self._history.read(self._history.store.runs())
+        """With the statements, which may have declared figures for this one."""
+        return self._history.read(bearing_on(self._history.store, [self.run]))
 
     @property
     def checkpoints(self) -> list[Checkpoint]:

@@ -2,7 +2,7 @@
 
 from opledger.audit.coordinator import Coordinator
 from opledger.audit.history import History, Run
-from opledger.audit.opening import Charter, mandate, open_run, openings
+from opledger.audit.opening import Charter, bearing_on, mandate, open_run
 from opledger.audit.schedule import Schedule
 from opledger.audit.verdict import Verdict
 from opledger.audit.verify import Pool, Report, RunState, verify
@@ -17,8 +17,8 @@ __all__ = [
     "RunState",
     "Schedule",
     "Verdict",
+    "bearing_on",
     "mandate",
     "open_run",
-    "openings",
     "verify",
 ]

@@ -99,7 +99,13 @@ def open_run(
     return opening
 
 
-def openings(store: Store) -> list[Opening]:
+def bearing_on(store: Store, names: Sequence[str]) -> list[str]:
+    """These runs and the operator's statements, the only others that can change their figures."""
+    stated = (each.run for each in _openings(store) if each.purpose is not Purpose.WORKLOAD)
+    return list(dict.fromkeys((*stated, *names)))
+
+
+def _openings(store: Store) -> list[Opening]:
     """Those that can be read. Unlike a `History`, this costs nothing for each audit."""
 
     def read(name: str) -> Opening | None:
@@ -112,7 +118,7 @@ def openings(store: Store) -> list[Opening]:
 
 def _uncovered(store: Store, operator: bytes) -> tuple[Cover, ...]:
     """Each run's latest record, unless one of the operator's openings covers it already."""
-    others = openings(store)
+    others = _openings(store)
     covered = {cover for each in others if each.operator == operator for cover in each.covers}
     reached = {(cover.run, cover.audits) for cover in covered}
     audits = store.each(lambda each: max(store.count(layout.verdicts(each.run)) - 1, 0), others)

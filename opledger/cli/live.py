@@ -4,7 +4,7 @@ from msgspec.structs import replace
 from rich.console import Console
 
 from opledger.analysis.status import Status, status_of
-from opledger.audit import History, Verdict
+from opledger.audit import History, Verdict, bearing_on
 from opledger.audit.control import is_live, request_audit
 from opledger.audit.recovery import recover
 from opledger.cli.checks import checks_json, show_checks
@@ -101,7 +101,7 @@ def audit_now(ledger: str, run: str | None, stall_after: str, json: bool) -> int
             f"No run in {store.location} takes audits on this machine, for this user. "
             "Name the live job's ledger, or check a run that has ended with `opledger verify`."
         )
-    history = History(store).read(store.runs())
+    history = History(store).read(bearing_on(store, live))
     if damage := history.damage.get(live[0]):
         raise UsageError(f"The audit cannot be read: {damage.message} Run `opledger verify`.")
     audited = history.runs[live[0]].up_to(number)

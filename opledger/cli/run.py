@@ -8,7 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from opledger.analysis.lineage import lineages
-from opledger.audit import History, Verdict, openings
+from opledger.audit import History, Verdict, bearing_on
 from opledger.audit.verdict import CUT_SHORT
 from opledger.cli.checks import checks_json, show_checks
 from opledger.cli.lineage import show_checkpoints
@@ -25,7 +25,6 @@ from opledger.cli.terminal import (
 from opledger.cluster import Job, Outcome, launch
 from opledger.findings import Finding
 from opledger.storage.identity import spell_key
-from opledger.storage.records import Purpose
 from opledger.storage.store import Store
 from opledger.words import flops, plural
 
@@ -83,10 +82,8 @@ def run_job(job: Job, ledger: str, json: bool) -> int:
 
 
 def report_run(store: Store, outcome: Outcome, show: bool) -> dict[str, Any]:
-    # Of the other runs, only the operator's statements can bear on this job's figures.
-    stated = [each.run for each in openings(store) if each.purpose is not Purpose.WORKLOAD]
     names = [*outcome.earlier, outcome.run]
-    history = History(store).read([*stated, *names])
+    history = History(store).read(bearing_on(store, names))
     run = history.runs.get(outcome.run)
     before = [finding for name in outcome.earlier for finding in history.findings(name)]
     unexcused = history.unexcused([outcome.run])
